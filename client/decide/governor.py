@@ -1,0 +1,143 @@
+"""The governor: how many pipelines one device should run, for one family of shapes.
+
+It wants the smallest count whose throughput is within 5% of the best. It finds that on a ladder
+of counts, since adding one at a time stops too early on a gentle slope. Then it measures again
+wherever noise could have changed the answer, and after that only looks now and then.
+"""
+
+import math
+from dataclasses import dataclass, field
+
+TOLERANCE = 0.05
+_LADDER = (1, 2, 3, 4, 6, 9, 14, 21, 32, 48, 72, 108, 162, 243, 364, 546)
+_NOISE = 0.05  # of one window's throughput
+_FIRST_WINDOWS = 2  # for a count's first estimate
+_SURE_WINDOWS = 16  # after which a count's estimate is no longer doubted
+_RECHECK_WINDOWS = 60  # between looks at a neighbour
+_STEADY_WINDOWS = 4  # at one count, after which a change is taken for drift
+_DRIFT_WEIGHT = 0.15
+_SURPRISE = 0.2  # a miss this large is no noise
+_SURPRISES_FOR_CHANGE = 3
+
+
+@dataclass
+class Point:
+    throughput: float  # steps a second, from all pipelines
+    windows: int = 1
+
+    def bound(self, errors: float) -> float:
+        return self.throughput * (1 + errors * _NOISE / math.sqrt(self.windows))
+
+
+@dataclass
+class Governor:
+    choice: int  # the best count, as far as is known
+    patience_windows: int = 0  # before the first look below the starting count
+    curve: dict[int, Point] = field(default_factory=dict)
+    probe: int | None = None  # another count, while it is measured
+    windows: int = 0
+    streak: int = 0  # windows in a row at `last_count`
+    last_count: int = 0
+    surprises: int = 0
+
+    def count(self, ceiling: int) -> int:
+        return min(self.probe or self.choice, ceiling)
+
+    def observe(self, count: int, throughput: float, ceiling: int) -> None:
+        """Take in one window's throughput, and settle what to run next."""
+        self.windows += 1
+        self.streak = self.streak + 1 if count == self.last_count else 1
+        self.last_count = count
+        self._record(count, throughput)
+        known = {n: point for n, point in sorted(self.curve.items()) if n <= ceiling}
+        if known:
+            self.choice = self._choose(known)
+            probe = self._next_probe(known, [*(n for n in _LADDER if n < ceiling), ceiling])
+            self.probe = None if probe == self.choice else probe
+
+    def explain(self, ceiling: int) -> str:
+        count = self.count(ceiling)
+        if self.probe is not None and count != self.choice:
+            return f"trying {count}, to compare it with {self.choice}"
+        known = {n: point.throughput for n, point in self.curve.items() if n <= ceiling}
+        if len(known) < 2 or count not in known:
+            return "the starting count, until others have been measured"
+        if known[count] == max(known.values()):
+            return "the fastest count measured"
+        return f"the fewest within {TOLERANCE:.0%} of the fastest count measured"
+
+    def _record(self, count: int, throughput: float) -> None:
+        point = self.curve.get(count)
+        if point is None:
+            self.curve[count] = Point(throughput)
+            return
+        ratio = throughput / point.throughput
+        surprising = abs(ratio - 1) > _SURPRISE
+        if self.streak > _STEADY_WINDOWS and count == self.choice:
+            self._follow_drift(point, ratio, surprising)
+        elif surprising and point.windows > _FIRST_WINDOWS:
+            self.curve[count] = Point(throughput)  # The old estimate is out of date.
+        else:
+            point.windows = min(point.windows + 1, _SURE_WINDOWS)
+            point.throughput += (throughput - point.throughput) / point.windows
+
+    def _follow_drift(self, point: Point, ratio: float, surprising: bool) -> None:
+        """Move the whole curve with the device's level, so that old and new stay comparable."""
+        self.surprises = self.surprises + 1 if surprising else 0
+        if self.surprises >= _SURPRISES_FOR_CHANGE:
+            self.curve = {self.choice: Point(point.throughput * ratio)}
+            self.surprises = self.streak = 0
+        elif not surprising:
+            point.windows = min(point.windows + 1, _SURE_WINDOWS)
+            for other in self.curve.values():
+                other.throughput *= ratio**_DRIFT_WEIGHT
+
+    def _choose(self, known: dict[int, Point]) -> int:
+        """The best is taken at its lower bound, or the luckiest of many equals would win."""
+        enough = (1 - TOLERANCE) * max(point.bound(-1) for point in known.values())
+        return next(
+            n
+            for n, point in known.items()
+            if point.bound(0 if n >= self.choice else -1) >= enough  # Moving down needs evidence.
+        )
+
+    def _next_probe(self, known: dict[int, Point], rungs: list[int]) -> int | None:
+        best = max(point.throughput for point in known.values())
+        for n, point in known.items():
+            if point.windows < _FIRST_WINDOWS and point.bound(3) >= best:
+                return n
+        higher = [n for n in rungs if n > max(known)]
+        lower = [n for n in rungs if n < min(known)]
+        if higher and sum(n > self.choice for n in known) < 2 and known[max(known)].bound(4) > best:
+            return higher[0]
+        if self.windows < self.patience_windows:
+            return None
+        if lower and known[min(known)].bound(2) >= (1 - TOLERANCE) * best:
+            return lower[-1]
+        return self._doubted(known) or self._recheck(rungs)
+
+    def _doubted(self, known: dict[int, Point]) -> int | None:
+        """The least measured count that could yet displace the choice, turn about with it."""
+        if self.last_count != self.choice and self.streak >= _FIRST_WINDOWS:
+            return None
+        if self.last_count == self.choice and self.streak < _FIRST_WINDOWS:
+            return None
+        best = max(point.throughput for point in known.values())
+        to_beat = known[self.choice].throughput / (1 - TOLERANCE)
+        doubted = [
+            n
+            for n, point in known.items()
+            if n != self.choice
+            and point.windows < _SURE_WINDOWS
+            and point.bound(2) >= (to_beat if n > self.choice else (1 - TOLERANCE) * best)
+        ]
+        if self.last_count in doubted:
+            return self.last_count
+        return min(doubted, key=lambda n: known[n].windows, default=None)
+
+    def _recheck(self, rungs: list[int]) -> int | None:
+        turn, due = divmod(self.windows, _RECHECK_WINDOWS)
+        above = [n for n in rungs if n > self.choice][:1]
+        below = [n for n in rungs if n < self.choice][-1:]
+        neighbours = above + below if turn % 2 else below + above
+        return neighbours[0] if due == 0 and neighbours else None

@@ -1,0 +1,1 @@
+"""The child process that trains units, and the daemon's handle on it."""

@@ -1,0 +1,34 @@
+"""A pipeline's end of its line to the daemon."""
+
+import os
+import queue
+import threading
+
+from client.pipeline import protocol
+
+
+class Channel:
+    def __init__(self) -> None:
+        # Notes get the real standard output to themselves; whatever a library prints is logged.
+        self._notes = os.fdopen(os.dup(1), "wb")
+        os.dup2(2, 1)
+        self._commands: queue.Queue[protocol.Command | None] = queue.Queue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        with os.fdopen(os.dup(0), "rb") as lines:
+            for line in lines:
+                self._commands.put(protocol.COMMANDS.validate_json(line))
+        self._commands.put(None)
+
+    def receive(self) -> protocol.Command | None:
+        """The next command, or None once the daemon wants this process to exit."""
+        return self._commands.get()
+
+    @property
+    def interrupted(self) -> bool:
+        return not self._commands.empty()
+
+    def send(self, note: protocol.Note) -> None:
+        self._notes.write(protocol.encode(note))
+        self._notes.flush()

@@ -1,0 +1,61 @@
+"""What the daemon and a pipeline say to each other: one JSON object a line."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from workunits.spec.shape import EngineName
+from workunits.wire.messages import Fault
+
+
+class Train(BaseModel, frozen=True):
+    kind: Literal["train"] = "train"
+    unit: Path
+    blobs: dict[str, Path]  # the files that the unit names, by their hashes
+    checkpoint: Path
+    budget_seconds: float
+    engine: EngineName | None = None  # None leaves the choice to the pipeline
+
+
+class Park(BaseModel, frozen=True):
+    """Checkpoint the unit and let go of it. Closing the pipeline's input also makes it exit."""
+
+    kind: Literal["park"] = "park"
+
+
+class Progress(BaseModel, frozen=True):
+    kind: Literal["progress"] = "progress"
+    steps: int  # since the last note, over all runs
+    seconds: float = Field(gt=0)  # that those took
+    steps_done: int  # of the whole unit
+    engine: str
+    stack_width: int
+    ram_bytes: int
+    device_bytes: int | None = None
+
+
+class Parked(BaseModel, frozen=True):
+    kind: Literal["parked"] = "parked"
+
+
+class Ended(BaseModel, frozen=True):
+    """The unit is over, and its checkpoint is its result."""
+
+    kind: Literal["ended"] = "ended"
+    fault: Fault | None = None
+
+
+class DeviceUnusable(BaseModel, frozen=True):
+    kind: Literal["unusable"] = "unusable"
+    problem: str
+
+
+Command = Train | Park
+Note = Progress | Parked | Ended | DeviceUnusable
+COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="kind")])
+NOTES: TypeAdapter[Note] = TypeAdapter(Annotated[Note, Field(discriminator="kind")])
+
+
+def encode(message: Command | Note) -> bytes:
+    return message.model_dump_json().encode() + b"\n"

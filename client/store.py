@@ -1,0 +1,177 @@
+"""The daemon's files. Each is written whole, so the store is sound wherever a kill falls.
+
+A unit's folder is named by its lease, and what it contains says how far the unit is:
+
+    nothing        the lease was asked for; asking again under this id is safe
+    grant.json     it was granted
+    unit.h5        its files have been fetched
+    checkpoint     some of it has been trained
+    report.json    it has ended, and must be reported
+"""
+
+import logging
+import secrets
+import shutil
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from client.decide.events import UnitFound
+from client.decide.tuning import Learned
+from client.home import Home
+from workunits.errors import FormatError, InputError
+from workunits.files import remove_drafts, write_whole
+from workunits.formats.header import BodyT, Format, NewerFormatError
+from workunits.wire.messages import Fault, Grant
+
+log = logging.getLogger(__name__)
+
+
+class _Granted(BaseModel):
+    grant: Grant
+    device: str
+
+
+class _Ending(BaseModel):
+    fault: Fault | None
+
+
+class _Devices(BaseModel):
+    devices: dict[str, Learned]
+
+
+_GRANT = Format("grant", 1, _Granted)
+_ENDING = Format("report", 1, _Ending)
+_LEARNED = Format("learned", 1, _Devices)
+
+
+@dataclass(frozen=True)
+class UnitFolder:
+    path: Path
+
+    @property
+    def unit(self) -> Path:
+        return self.path / "unit.h5"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint.safetensors"
+
+    def record_grant(self, grant: Grant, device: str) -> None:
+        write_record(self.path / "grant.json", _GRANT, _Granted(grant=grant, device=device))
+
+    def granted(self) -> _Granted | None:
+        return read_record(self.path / "grant.json", _GRANT)
+
+    def record_ending(self, fault: Fault | None) -> Fault | None:
+        """Mark the unit as ended. Returns the fault that was recorded first."""
+        if (ending := self.ending()) is not None:
+            return ending.fault
+        write_record(self.path / "report.json", _ENDING, _Ending(fault=fault))
+        return fault
+
+    def ending(self) -> _Ending | None:
+        return read_record(self.path / "report.json", _ENDING)
+
+
+class Store:
+    def __init__(self, home: Home) -> None:
+        self._state, self._units = home.state, home.state / "units"
+        self._datasets = home.state / "datasets"
+        self._listing = threading.Lock()  # A folder dropped in mid-search would look unused.
+
+    @contextmanager
+    def claim(self) -> Iterator[None]:
+        """Be the one daemon of this home, and clear what the last one left half done."""
+        try:
+            self._state.mkdir(0o700, parents=True, exist_ok=True)
+            claimed = self._lock().acquire(timeout=2)
+        except Timeout:
+            raise InputError(
+                f"Another daemon is using {self._state}. Stop it, or set MLCRUNCH_HOME."
+            ) from None
+        except OSError as error:
+            raise InputError(f"{self._state} can't be written: {error.strerror}.") from None
+        with claimed:
+            for folder in (self._units, self._datasets):
+                folder.mkdir(exist_ok=True)
+            for dropped in self._units.glob("*.dropped"):
+                shutil.rmtree(dropped, ignore_errors=True)
+            for folder in (self._state, *self._units.iterdir()):
+                remove_drafts(folder)
+            yield
+
+    def is_claimed(self) -> bool:
+        if not self._state.exists():
+            return False
+        try:
+            with self._lock().acquire(timeout=0):
+                return False
+        except Timeout:
+            return True
+
+    def _lock(self) -> FileLock:
+        return FileLock(self._state / "daemon.lock")
+
+    def unit(self, lease: str) -> UnitFolder:
+        return UnitFolder(self._units / lease)
+
+    def blobs(self, lease: str, grant: Grant) -> dict[str, Path]:
+        """Where each file that a unit names is kept. Datasets outlast the unit."""
+        starts = {sha256: self._units / lease / sha256 for sha256 in grant.starts}
+        return {grant.dataset: self._datasets / grant.dataset, **starts}
+
+    def lease_to_ask_for(self) -> str:
+        """An id on the disk before it is on the wire, so that no grant is ever lost."""
+        with self._listing:
+            for folder in self._folders():
+                if folder.granted() is None:
+                    return folder.path.name
+        lease = secrets.token_hex(16)
+        (self._units / lease).mkdir()
+        return lease
+
+    def held(self) -> list[UnitFound]:
+        return [
+            UnitFound(folder.path.name, granted.grant, granted.device, folder.ending() is not None)
+            for folder in self._folders()
+            if (granted := folder.granted())
+        ]
+
+    def drop(self, lease: str) -> None:
+        # Renamed first: a folder that is half removed could pass for a request.
+        with self._listing:
+            dropped = (self._units / lease).rename(self._units / f"{lease}.dropped")
+        shutil.rmtree(dropped)
+
+    def _folders(self) -> list[UnitFolder]:
+        return [UnitFolder(path) for path in self._units.glob("[0-9a-f]" * 32)]
+
+    def learned(self) -> dict[str, Learned]:
+        record = read_record(self._state / "learned.json", _LEARNED)
+        return record.devices if record else {}
+
+    def record_learned(self, devices: dict[str, Learned]) -> None:
+        write_record(self._state / "learned.json", _LEARNED, _Devices(devices=devices))
+
+
+def write_record(path: Path, form: Format[BodyT], body: BodyT, *, durable: bool = True) -> None:
+    write_whole(path, form.encode(body).encode(), private=True, durable=durable)
+
+
+def read_record(path: Path, form: Format[BodyT]) -> BodyT | None:
+    """None if the file is missing or damaged: all records can be made again."""
+    try:
+        return form.decode(path.read_bytes(), path)
+    except FileNotFoundError:
+        return None
+    except NewerFormatError:
+        raise
+    except FormatError as error:
+        log.warning("%s It is passed over.", error)
+        return None

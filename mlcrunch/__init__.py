@@ -1,0 +1,28 @@
+"""mlcrunch's public Python interface. Everything not named here is internal."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from mlcrunch.models import load_model
+    from mlcrunch.project import Project, Run, Sweep
+    from workunits.errors import InputError, MlcrunchError
+
+__all__ = ["InputError", "MlcrunchError", "Project", "Run", "Sweep", "load_model"]
+
+_HOMES = {
+    "InputError": "workunits.errors",
+    "MlcrunchError": "workunits.errors",
+    "load_model": "mlcrunch.models",
+}
+
+
+def __getattr__(name: str) -> object:
+    """Import on first use, so that the command line starts without torch or h5py."""
+    if name not in __all__:
+        raise AttributeError(f"module 'mlcrunch' has no attribute '{name}'")
+    return getattr(importlib.import_module(_HOMES.get(name, "mlcrunch.project")), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

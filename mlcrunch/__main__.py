@@ -1,0 +1,3 @@
+from mlcrunch.cli import main
+
+main(prog_name="mlcrunch")

@@ -1,0 +1,38 @@
+"""The command line. It parses and prints; each command imports what it needs only when it runs."""
+
+import click
+
+from mlcrunch.cli import operator, researcher, volunteer
+from workunits.errors import InputError, MlcrunchError
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        """Exit status: 0 done, 1 the work failed, 2 bad input, 130 interrupted."""
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            ctx.exit(130)
+        except BrokenPipeError:
+            raise  # click ends quietly
+        except (MlcrunchError, OSError) as error:
+            click.echo(f"Error: {error}", err=True)
+            ctx.exit(2 if isinstance(error, InputError) else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="mlcrunch")
+def main() -> None:
+    """Train thousands of small neural networks on spare GPUs and CPUs.
+
+    \b
+    Try it:        mlcrunch demo
+    Researchers:   train, submit, results
+    Volunteers:    join, run, status
+    Operators:     serve
+    """
+
+
+for _module in (researcher, volunteer, operator):
+    for _command in _module.COMMANDS:
+        main.add_command(_command)

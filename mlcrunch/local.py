@@ -1,0 +1,68 @@
+"""A private project on this machine: the real server and daemon, as child processes."""
+
+import json
+import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from mlcrunch.project import Project
+from mlcrunch.results import make_folder
+from workunits.errors import InputError, MlcrunchError
+from workunits.processes import describe_exit, start_child, stop_child
+
+_GRACE_SECONDS = 15.0
+
+
+class LocalProject:
+    """Keeps everything in one folder, so that a later one goes on where this one stopped."""
+
+    def __init__(self, folder: Path, engine: str | None, cleanup: ExitStack) -> None:
+        self._folder, self._engine, self._cleanup = folder, engine, cleanup
+        self._daemon: subprocess.Popen[bytes] | None = None
+        self._server = self._start("server", "server_stub.private", folder / "server")
+        assert self._server.stdout is not None
+        if not (line := self._server.stdout.readline()):
+            raise InputError(self._last_words("server", self._server))
+        self._address = json.loads(line)
+        self.project = Project(self._address["url"], self._address["admin_token"])
+
+    def start_daemon(self) -> None:
+        self._daemon = self._start("daemon", "client.private")
+        orders = {
+            "folder": str(self._folder / "host"),
+            "url": self._address["url"],
+            "invite": self._address["invite_code"],
+            "engine": self._engine,
+        }
+        assert self._daemon.stdin is not None
+        with self._daemon.stdin as stdin:
+            stdin.write(json.dumps(orders).encode())
+
+    def check(self) -> None:
+        """Raise if the server or the daemon has failed."""
+        for name, child in (("server", self._server), ("daemon", self._daemon)):
+            if child is not None and child.poll():
+                raise MlcrunchError(self._last_words(name, child))
+
+    def _start(self, name: str, module: str, *arguments: object) -> subprocess.Popen[bytes]:
+        pipe = subprocess.PIPE
+        with (self._folder / f"{name}.log").open("ab") as log:
+            child = start_child(module, *arguments, stdin=pipe, stdout=pipe, stderr=log)
+        self._cleanup.enter_context(child)
+        self._cleanup.callback(stop_child, child, grace_seconds=_GRACE_SECONDS)
+        return child
+
+    def _last_words(self, name: str, child: subprocess.Popen[bytes]) -> str:
+        log = self._folder / f"{name}.log"
+        if child.wait() == 1 and (lines := log.read_text(errors="replace").splitlines()):
+            return f"{lines[-1]} (More is in {log}.)"
+        return f"The {name} {describe_exit(child.returncode)}. The same command goes on from here."
+
+
+@contextmanager
+def local_project(out: Path, engine: str | None) -> Iterator[LocalProject]:
+    folder = out.absolute() / ".mlcrunch"
+    make_folder(folder)
+    with ExitStack() as cleanup:
+        yield LocalProject(folder, engine, cleanup)

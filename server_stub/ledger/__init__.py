@@ -1,0 +1,1 @@
+"""The server's transactions. Each function runs inside its caller's session."""

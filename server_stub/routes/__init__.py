@@ -1,0 +1,1 @@
+"""The HTTP routes: they check who asks, call the ledger, and move files."""

@@ -1,0 +1,1 @@
+"""The server's child processes, which alone parse uploaded HDF5 and run networks."""

@@ -1,0 +1,119 @@
+import shutil
+import signal
+import sqlite3
+import statistics
+import subprocess
+import sys
+from contextlib import closing
+
+import psutil
+import pytest
+
+from tests.support.builders import ROOT, blobs_sweep
+from tests.support.programs import eventually, is_alive, read_csv
+
+LONG = {"rows": 3000, "training": {"lr": "$lr", "batch_size": 8, "epochs": 20}}
+
+
+def query(project, sql):
+    with closing(sqlite3.connect(project / "project.sqlite")) as connection:
+        return connection.execute(sql).fetchall()
+
+
+def example(programs, real_data, name):
+    for source in real_data.iterdir():
+        (programs.folder / source.name).symlink_to(source)
+    return shutil.copy(ROOT / "examples" / name, programs.folder)
+
+
+def test_kills_in_mid_sweep_lose_no_run_and_count_none_twice(programs):
+    server = programs.serve()
+    programs.run("submit", blobs_sweep(programs.folder, **LONG))
+    programs.join()
+    daemon = programs.start("run", "--until-idle")
+
+    [first] = eventually(programs.training_pids)
+    assert psutil.Process(daemon.pid).memory_info().rss < 100e6
+    psutil.Process(first).kill()
+    [second] = eventually(lambda: set(programs.training_pids()) - {first})
+
+    psutil.Process(second).suspend()  # It can't even notice that its input has closed.
+    daemon.kill()
+    eventually(lambda: not is_alive(second), seconds=10)
+
+    [worker] = psutil.Process(server.pid).children()
+    server.kill()
+    eventually(lambda: not is_alive(worker.pid), seconds=10)
+    daemon = programs.start("run", "--until-idle")
+    eventually(lambda: "can't be reached" in daemon.log.read_text())
+    programs.serve(port=programs.url.rsplit(":", 1)[1])
+
+    assert daemon.wait(200) == 0
+    assert "4 done" in programs.run("submit", "sweep.yaml", "--wait")
+    steps = "SELECT SUM(end_step - start_step) FROM segments GROUP BY run_id"
+    assert query(programs.folder / "project", steps) == [(20 * 338,)] * 4
+
+
+def test_train_goes_on_after_ctrl_c(programs):
+    (programs.folder / "client.py").write_text("raise SystemExit('the wrong client')")
+    arguments = ("train", blobs_sweep(programs.folder, **LONG), "--out", "out")
+    train = programs.start(*arguments)
+    project = programs.folder / "out/.mlcrunch/server"
+    eventually(lambda: "Sweep blobs" in train.log.read_text())
+    eventually(lambda: query(project, "SELECT 1 FROM leases WHERE steps_done > 0"))
+    children = psutil.Process(train.pid).children(recursive=True)
+    train.send_signal(signal.SIGINT)
+    assert train.wait(60) == 130
+    eventually(lambda: not any(is_alive(child.pid) for child in children), seconds=10)
+    assert list(programs.folder.rglob("checkpoint.safetensors"))
+    leases = query(project, "SELECT id FROM leases")
+
+    output = programs.run(*arguments)
+    assert "4 runs, 0 of them new" in output
+    assert "\x1b" not in output
+    assert set(leases) <= set(query(project, "SELECT lease_id FROM segments"))
+    rows = read_csv(programs.folder / "out/results.csv")
+    assert [(row["status"], row["epochs_trained"]) for row in rows] == [("done", "20")] * 4
+    assert min(float(row["test_accuracy"]) for row in rows) > 0.95
+
+
+def test_train_says_so_when_nothing_may_train(programs):
+    (programs.home("home") / "app_config.yaml").write_text("cpu: {max_cores: 0}")
+    programs.environment["CUDA_VISIBLE_DEVICES"] = ""
+    output = programs.run("train", blobs_sweep(programs.folder), "--out", "out", status=1)
+    assert "No device can train" in output
+    assert "cpu.max_cores" in output
+
+
+def test_usps_through_a_server_and_two_daemons(programs, real_data):
+    programs.serve()
+    for home in "ab":
+        programs.join(home)
+    programs.run("submit", example(programs, real_data, "usps.yaml"))
+    daemons = [programs.start("run", "--until-idle", home=home) for home in "ab"]
+    assert [daemon.wait(200) for daemon in daemons] == [0, 0]
+    programs.run("submit", "usps.yaml", "--wait")
+    programs.run("results", "usps", "--out", "out")
+
+    rows = read_csv(programs.folder / "out/results.csv")
+    assert [row["status"] for row in rows] == ["done"] * 32
+    assert float(min(rows, key=lambda row: float(row["val_loss"]))["test_accuracy"]) >= 0.92
+    assert len(list((programs.folder / "out/weights").iterdir())) == 32
+    assert len(query(programs.folder / "project", "SELECT DISTINCT host_id FROM leases")) == 2
+
+
+def test_coinft_learns_with_its_authors_recipe(programs, real_data):
+    sweep = programs.folder / example(programs, real_data, "coinft.yaml")
+    sweep.write_text(sweep.read_text().replace("seeds: 16", "seeds: 6"))
+    programs.run("train", sweep, "--out", "out")
+    rows = read_csv(programs.folder / "out/results.csv")
+    assert statistics.median(float(row["val_loss"]) for row in rows) < 0.005
+
+
+@pytest.mark.parametrize("arguments", [["--help"], ["status"]])
+def test_light_commands_import_neither_torch_nor_the_server(arguments):
+    command = [sys.executable, "-X", "importtime", "-m", "mlcrunch", *arguments]
+    log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    imported = {line.split("|")[-1].strip().split(".")[0] for line in log.splitlines()}
+    assert "click" in imported
+    assert not imported & {"torch", "server_stub", "fastapi", "sqlalchemy", "h5py", "numpy"}

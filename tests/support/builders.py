@@ -1,0 +1,100 @@
+"""Small shapes, datasets, units and sweep files."""
+
+import functools
+from pathlib import Path
+
+import h5py
+import numpy as np
+import yaml
+
+from workunits.engines import StackSetup, open_stack
+from workunits.formats.dataset import Dataset, Rows
+from workunits.formats.state import starting_state
+from workunits.formats.unit import Unit, UnitHeader
+from workunits.spec.data import DatasetInfo
+from workunits.spec.layers import parse_layer
+from workunits.spec.shape import Network, Run, Shape
+from workunits.training.trainer import Method
+
+ROOT = Path(__file__).parents[2]
+MLP = [{"linear": 7}, "relu", {"linear": "output"}]
+
+
+def make_shape(model=MLP, dims=(5,), outputs=3, **settings):
+    network = Network(input=dims, layers=tuple(parse_layer(entry, outputs) for entry in model))
+    usual = {"data": "d", "rows": 50, "task": "regression", "optimizer": "adam"}
+    return Shape(network=network, **(usual | {"batch_size": 8, "epochs": 3} | settings))
+
+
+def make_rows(shape, count=None, seed=0):
+    random, count = np.random.default_rng(seed), count or shape.rows
+    x = random.normal(size=(count, *shape.network.input)).astype(np.float32)
+    *positions, outputs = shape.network.output
+    if shape.task == "classification":
+        return Rows(x, random.integers(outputs, size=(count, *positions), dtype=np.int32))
+    return Rows(x, random.normal(size=(count, *positions, outputs)).astype(np.float32))
+
+
+def make_dataset(shape):
+    rows = {"train": shape.rows, "validation": 11}
+    info = DatasetInfo(
+        task=shape.task, input=shape.network.input, output=shape.network.output, rows=rows
+    )
+    return Dataset(info, {"train": make_rows(shape), "validation": make_rows(shape, 11, seed=1)})
+
+
+def make_runs(shape, count=3):
+    return [Run.of(shape, seed, 0.01 / (1 + seed), 0.05 * (seed % 3)) for seed in range(count)]
+
+
+def make_unit(shape, runs, start_step=0):
+    header = UnitHeader(
+        shape=shape, dataset="0" * 64, start_step=start_step, target_step=shape.steps
+    )
+    return Unit(header, runs, {})
+
+
+def fresh_stack(engine, shape, runs, dtype=np.float32, **options):
+    states = [starting_state(shape, run.seed) for run in runs]
+    weights = np.stack([state.weights for state in states]).astype(dtype)
+    moments = np.stack([state.moments for state in states]).astype(dtype)
+    return open_stack(engine, StackSetup(shape, runs, weights, moments, **options))
+
+
+def method(engine, width=8):
+    return Method(functools.partial(open_stack, engine), width)
+
+
+def distance(actual, expected):
+    """Relative to the expected values' norm. NaN stays NaN, and so fails any `<`."""
+    expected = np.asarray(expected, np.float64)
+    return np.linalg.norm(actual - expected) / max(np.linalg.norm(expected), 1e-30)
+
+
+def write_h5(path, **arrays):
+    with h5py.File(path, "w") as file:
+        file.update(arrays)
+    return path
+
+
+def blobs_sweep(folder, rows=300, **changes):
+    """A sweep over three clouds of points that a linear model tells apart. Returns its file."""
+    random = np.random.default_rng(0)
+    y = np.arange(rows + 60) % 3
+    x = random.normal(size=(len(y), 4)) + 5 * np.eye(4)[y]
+    write_h5(folder / "blobs.h5", x=x[:rows], y=y[:rows], test_x=x[rows:], test_y=y[rows:])
+    sweep = {
+        "name": "blobs",
+        "task": "classification",
+        "data": {
+            "train": {"file": "blobs.h5", "x": "x", "y": "y"},
+            "test": {"file": "blobs.h5", "x": "test_x", "y": "test_y"},
+        },
+        "model": MLP,
+        "training": {"lr": "$lr", "batch_size": 16, "epochs": 4},
+        "parameters": {"lr": {"values": [0.01, 0.03]}},
+        "seeds": 2,
+    }
+    path = folder / "sweep.yaml"
+    path.write_text(yaml.safe_dump(sweep | changes, sort_keys=False))
+    return path

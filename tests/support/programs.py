@@ -1,0 +1,92 @@
+"""The real command line, in processes that the test owns."""
+
+import csv
+import json
+import os
+import re
+import subprocess
+import sys
+import time
+
+import psutil
+
+MLCRUNCH = [sys.executable, "-P", "-m", "mlcrunch"]
+
+
+def eventually(condition, seconds=120):
+    """The condition's first true value. The limit is only there to end a failing test."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def read_csv(path):
+    with path.open(newline="") as file:
+        return list(csv.DictReader(file))
+
+
+class Programs:
+    def __init__(self, folder, cache):
+        self.folder, self.cache, self.started, self.environment = folder, cache, [], {}
+
+    def home(self, name):
+        home = self.folder / name
+        if not home.exists():
+            home.mkdir()
+            (home / "cache").symlink_to(self.cache)
+        return home
+
+    def _options(self, home):
+        variables = {**os.environ, **self.environment, "MLCRUNCH_HOME": str(self.home(home))}
+        return {"env": variables, "cwd": self.folder, "text": True}
+
+    def run(self, *arguments, home="home", status=0):
+        command = [*MLCRUNCH, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, timeout=280, **self._options(home))
+        assert done.returncode == status, done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+        return done.stdout + done.stderr
+
+    def start(self, *arguments, home="home"):
+        log = self.folder / f"{arguments[0]}-{len(self.started)}.log"
+        with log.open("w") as file:
+            process = subprocess.Popen(
+                [*MLCRUNCH, *map(str, arguments)], stdout=file, stderr=file, **self._options(home)
+            )
+        process.log = log
+        self.started.append(process)
+        return process
+
+    def serve(self, *arguments, port=0):
+        server = self.start("serve", "--dir", "project", "--port", port, *arguments)
+        line = eventually(lambda: re.search(r"mlcrunch (join (\S+) .*)\n", server.log.read_text()))
+        self.join_arguments, self.url = line[1].split(), line[2]
+        self.token = (self.folder / "project/admin.token").read_text().strip()
+        self.environment |= {"MLCRUNCH_SERVER": self.url, "MLCRUNCH_TOKEN": self.token}
+        return server
+
+    def join(self, home="home", preferences="cpu: {max_cores: 1}"):
+        self.run(*self.join_arguments, home=home)
+        (self.home(home) / "app_config.yaml").write_text(preferences)
+
+    def status(self, home="home"):
+        return json.loads(self.run("status", "--json", home=home))
+
+    def training_pids(self, home="home"):
+        """The pipelines that are some way into a unit."""
+        pipelines = (p for device in self.status(home)["devices"] for p in device["pipelines"])
+        return [p["pid"] for p in pipelines if p["progress"] > 0]
+
+    def close(self):
+        for process in self.started:
+            process.kill()
+            process.wait()

@@ -1,0 +1,123 @@
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from tests.support.builders import MLP, distance, fresh_stack, make_rows, make_runs, make_shape
+from workunits.formats.state import starting_state
+from workunits.spec.shape import Run
+from workunits.training.cohort import batch_order
+
+HEAD = {"linear": "output"}
+ACTIVATIONS = ["relu", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "tanh"]
+MODELS = {
+    "mlp": (MLP, (5,)),
+    "activations": ([e for a in ACTIVATIONS for e in ({"linear": 6}, a)] + [HEAD], (5,)),
+    "dropout": ([{"dropout": 0.2}, {"linear": 9}, "tanh", {"dropout": 0.5}, HEAD], (5,)),
+    "gru": ([{"gru": {"size": 4, "layers": 2}}, {"dropout": 0.1}, HEAD], (6, 5)),
+    "lstm": ([{"linear": 3}, {"lstm": {"size": 4, "layers": 2}}, "last", HEAD], (6, 5)),
+}
+OPTIMIZERS = [
+    {"optimizer": "sgd"},
+    {"optimizer": "sgd", "momentum": 0.9},
+    {"optimizer": "adam"},
+    {"optimizer": "adamw"},
+]
+
+
+def orders(shape, runs):
+    return np.stack([batch_order(shape, run.seed, 0) for run in runs])
+
+
+class PlainRecurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru, self.lstm = nn.GRU(5, 4, 2, batch_first=True), nn.LSTM(4, 6, batch_first=True)
+        self.head = nn.Linear(6, 3)
+
+    def forward(self, x):
+        return self.head(torch.relu(self.lstm(self.gru(x)[0])[0][:, -1]))
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+@pytest.mark.parametrize(
+    ("settings", "optimizer_type"),
+    list(
+        zip(OPTIMIZERS, [torch.optim.SGD] * 2 + [torch.optim.Adam, torch.optim.AdamW], strict=True)
+    ),
+)
+def test_reference_agrees_with_a_plain_pytorch_loop(task, settings, optimizer_type):
+    model = [{"gru": {"size": 4, "layers": 2}}, {"lstm": 6}, "last", "relu", HEAD]
+    shape = make_shape(model, (6, 5), task=task, **settings)
+    run, rows = Run.of(shape, 3, lr=0.02, weight_decay=0.1), make_rows(shape)
+    order = orders(shape, [run])
+
+    plain, expected = PlainRecurrent(), []
+    nn.utils.vector_to_parameters(
+        torch.tensor(starting_state(shape, 3).weights), plain.parameters()
+    )
+    extra = {"momentum": settings["momentum"]} if "momentum" in settings else {}
+    optimizer = optimizer_type(plain.parameters(), lr=0.02, weight_decay=0.1, **extra)
+    for batch in torch.tensor(order[0]).split(8):
+        outputs, y = plain(torch.tensor(rows.x)[batch]), torch.tensor(rows.y)[batch]
+        loss = (
+            nn.MSELoss()(outputs, y)
+            if task == "regression"
+            else nn.CrossEntropyLoss()(outputs, y.long())
+        )
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        expected.append(loss.item())
+
+    stack = fresh_stack("reference", shape, [run])
+    assert distance(stack.advance(rows, order, 0)[0], expected) < 1e-6
+    weights = nn.utils.parameters_to_vector(plain.parameters()).detach().numpy()
+    assert distance(stack.export()[0][0], weights) < 1e-6
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    ("settings", "task"), list(zip(OPTIMIZERS, ["classification", "regression"] * 2, strict=True))
+)
+@pytest.mark.parametrize(
+    ("dtype", "rows", "tolerance"), [(np.float32, 8, 1e-4), (np.float64, 8 * 49 + 3, 1e-9)]
+)
+def test_stacked_agrees_with_reference(name, settings, task, dtype, rows, tolerance):
+    """Over one step in float32, and over fifty in float64 with a short last batch."""
+    shape = make_shape(*MODELS[name], task=task, rows=rows, **settings)
+    runs, data = make_runs(shape, 2), make_rows(shape)
+    outcomes = []
+    for engine in ("stacked", "reference"):
+        stack = fresh_stack(engine, shape, runs, dtype)
+        losses = stack.advance(data, orders(shape, runs), 0)
+        outcomes.append([losses, *stack.export(), stack.predict(data.x)])
+    for actual, expected in zip(*outcomes, strict=True):
+        assert actual.shape == expected.shape
+        assert distance(actual, expected) < tolerance
+
+
+@pytest.mark.parametrize("engine", ["reference", "stacked"])
+@pytest.mark.parametrize("name", ["mlp", "gru"])
+def test_a_diverging_run_leaves_its_neighbours_untouched(engine, name):
+    shape = make_shape(*MODELS[name], optimizer="sgd")
+    calm, rows = make_runs(shape), make_rows(shape)
+    wild = [calm[0], Run.of(shape, 1, lr=1e20), calm[2]]
+    weights = []
+    for runs in (calm, wild):
+        stack = fresh_stack(engine, shape, runs)
+        stack.advance(rows, orders(shape, runs), 0)
+        weights.append(stack.export()[0])
+    assert not np.isfinite(weights[1][1]).all()
+    assert np.array_equal(weights[0][[0, 2]], weights[1][[0, 2]])
+
+
+def test_starting_weights_have_pytorchs_distributions():
+    shape = make_shape([{"linear": 300}, {"gru": 100}, HEAD], (2, 400))
+    weights = starting_state(shape, 0).weights
+    stock = {"0": nn.Linear(400, 300), "1": nn.GRU(300, 100)}
+    for name in ("0.weight", "1.weight_ih_l0", "1.weight_hh_l0"):
+        ours = weights[shape.network.tensors[name][1]]
+        theirs = getattr(stock[name[0]], name[2:]).detach().numpy()
+        assert ours.std() == pytest.approx(theirs.std(), rel=0.02)
+        assert ours.max() == pytest.approx(theirs.max(), rel=0.01)

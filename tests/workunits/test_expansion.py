@@ -1,0 +1,87 @@
+import numpy as np
+import pytest
+
+from tests.support.builders import MLP, make_shape
+from workunits.spec import randomness
+from workunits.spec.data import DatasetInfo
+from workunits.spec.expansion import expand
+from workunits.spec.schema import parse
+from workunits.spec.sweep import SweepSpec
+
+DATA = DatasetInfo(task="regression", input=(5,), output=(3,), rows={"train": 9}, contents="c")
+
+
+def runs(data=DATA, **sweep):
+    return expand(parse(SweepSpec, {"name": "s", "task": "regression", "model": MLP} | sweep), data)
+
+
+def keys(**sweep):
+    return [planned.run.key for planned in runs(**sweep)]
+
+
+def test_a_grid_has_every_combination_and_seed_and_a_shape_for_each_architecture():
+    planned = runs(
+        model=[{"linear": "$width"}, "$act", {"linear": "output"}],
+        training={"lr": "$lr"},
+        parameters={
+            "width": {"values": [4, 8]},
+            "act": {"values": ["relu", "tanh"]},
+            "lr": {"values": [0.1, 0.2, 0.3]},
+        },
+        seeds=2,
+    )
+    assert len({p.run.key for p in planned}) == 24
+    assert len({p.shape.key for p in planned}) == 4
+    last = planned[-1]
+    assert (last.parameters, last.run.seed) == ({"width": 8, "act": "tanh", "lr": 0.3}, 1)
+    assert (last.run.lr, last.shape.network.weight_count) == (0.3, 6 * 8 + 9 * 3)
+
+
+def test_more_samples_and_seeds_keep_the_earlier_runs():
+    sweep = {"training": {"lr": "$lr"}, "parameters": {"lr": {"min": 1e-4, "max": 1}}}
+    assert set(keys(**sweep, samples=5, seeds=2)) < set(keys(**sweep, samples=9, seeds=3))
+
+
+def test_a_random_search_fills_its_ranges():
+    planned = runs(
+        training={"lr": "$lr", "batch_size": "$batch"},
+        parameters={
+            "lr": {"min": 1e-4, "max": 1, "scale": "log"},
+            "batch": {"min": 2, "max": 5, "integer": True},
+        },
+        samples=2000,
+    )
+    decades = np.histogram(np.log10([p.run.lr for p in planned]), bins=4, range=(-4, 0))[0]
+    assert decades.sum() == len(planned)
+    assert decades.min() > 430
+    assert {p.shape.batch_size for p in planned} == {2, 3, 4, 5}
+
+
+def test_a_key_ignores_spelling_and_names_but_not_the_data():
+    spelled_out = {"optimizer": "Adam", "lr": "0.001", "weight_decay": 0, "batch_size": 32}
+    model = [{"Linear": {"size": 7}}, {"relu": None}, {"linear": 3}]
+    assert keys() == keys(name="other", training=spelled_out, model=model)
+    assert keys() != keys(data=DATA.model_copy(update={"contents": "d"}))
+
+
+def test_adamw_decays_by_default_as_in_pytorch():
+    assert runs(training={"optimizer": "adamw"})[0].run.weight_decay == 0.01
+
+
+def test_the_latch_network_has_its_published_size():
+    model = [{"gru": {"size": 12, "layers": 4}}, *[{"linear": 12}] * 4, {"linear": 8}]
+    assert make_shape(model, (1024, 9)).network.weight_count == 4364
+
+
+def test_random_numbers_are_the_same_in_every_integer_type():
+    key = randomness.stream(7, randomness.Purpose.ORDER, 3)
+    plain = [randomness.draw(key, index) for index in range(100)]
+    for dtype in (np.int64, np.uint32):
+        assert randomness.draw(key, np.arange(100, dtype=dtype)).tolist() == plain
+
+
+def test_random_numbers_are_even_and_streams_are_unrelated():
+    a, b = (randomness.uniform(randomness.stream(seed, 1), 100_000) for seed in (0, 1))
+    assert a.mean() == pytest.approx(0.5, abs=0.004)
+    assert abs(np.corrcoef(a, b)[0, 1]) < 0.01
+    assert abs(np.corrcoef(a[1:], a[:-1])[0, 1]) < 0.01

@@ -1,0 +1,109 @@
+import json
+
+import h5py
+import numpy as np
+import pytest
+
+from tests.support.builders import make_dataset, make_runs, make_shape, make_unit
+from workunits.errors import FormatError, InputError
+from workunits.files import drafting, sha256_of
+from workunits.formats.dataset import read_dataset, write_dataset
+from workunits.formats.unit import Unit, encode_unit, read_unit
+from workunits.formats.yaml_file import read_yaml
+
+SHAPE = make_shape()
+DATASET = make_dataset(SHAPE)
+
+
+def write(path, block=100):
+    blocks = {
+        split: [rows[at : at + block] for at in range(0, len(rows), block)]
+        for split, rows in DATASET.splits.items()
+    }
+    return write_dataset(path, DATASET.info, blocks)
+
+
+def test_a_dataset_comes_back_and_is_the_same_file_however_it_was_written(tmp_path):
+    assert write(tmp_path / "a") == write(tmp_path / "b", block=7)
+    assert sha256_of(tmp_path / "a") == sha256_of(tmp_path / "b")
+    assert np.array_equal(read_dataset(tmp_path / "b").splits["train"].y, DATASET.splits["train"].y)
+
+
+def test_a_unit_comes_back(tmp_path):
+    runs = make_runs(SHAPE)
+    unit = Unit(make_unit(SHAPE, runs, 7).header, runs, {run.key: "ab" * 32 for run in runs})
+    (tmp_path / "unit.h5").write_bytes(encode_unit(unit))
+    assert read_unit(tmp_path / "unit.h5") == unit
+
+
+def test_a_newer_version_is_refused_with_the_remedy(tmp_path):
+    write(tmp_path / "d")
+    with h5py.File(tmp_path / "d", "r+") as file:
+        file.attrs["mlcrunch"] = json.dumps(json.loads(file.attrs["mlcrunch"]) | {"version": 99})
+    with pytest.raises(FormatError, match=r"version 99.*Upgrade mlcrunch"):
+        read_dataset(tmp_path / "d")
+
+
+def virtual(file):
+    layout = h5py.VirtualLayout((50, 5), "f4")
+    layout[:] = h5py.VirtualSource("other.h5", "x", (50, 5))
+    file.create_virtual_dataset("train/x", layout)
+
+
+@pytest.mark.parametrize(
+    "tamper",
+    [
+        lambda f: f.__setitem__("train/x", h5py.ExternalLink("other.h5", "x")),
+        lambda f: f.__setitem__("train/x", h5py.SoftLink("/validation/x")),
+        lambda f: f.create_dataset("train/x", (50, 5), "f4", external=[("other.bin", 0, 1000)]),
+        lambda f: f.create_dataset("train/x", data=np.zeros((50, 5), "f4"), compression="lzf"),
+        lambda f: f.create_dataset("train/x", (10**9, 5), "f4"),
+        virtual,
+    ],
+)
+def test_hdf5_that_is_not_plain_is_refused(tmp_path, tamper):
+    write(tmp_path / "d")
+    with h5py.File(tmp_path / "d", "r+") as file:
+        del file["train/x"]
+        tamper(file)
+    with pytest.raises(FormatError, match=r"is a link|not a plain array|declares more bytes"):
+        read_dataset(tmp_path / "d")
+
+
+def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
+    def fail():
+        with drafting(tmp_path / "f") as draft:
+            draft.write_text("half")
+            raise OSError("disk full")
+
+    (tmp_path / "f").write_text("old")
+    with pytest.raises(OSError, match="disk full"):
+        fail()
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"f": "old"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_yaml_is_read_as_it_was_meant(tmp_path, encoding):
+    text = (
+        "# café\r\na: 1e-3\r\nb: 010\r\nc: 22:00\r\nd: no\r\ne: 0,5\r\nf: '7'\r\ng: 2024-13-45\r\n"
+    )
+    (tmp_path / "f").write_bytes(text.encode(encoding))
+    expected = [0.001, 10, "22:00", "no", 0.5, "7", "2024-13-45"]
+    assert list(read_yaml(tmp_path / "f").value.values()) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("a: 1\nb: 2\na: 3\n", "f:3: 'a' is already given on line 1"),
+        ("a:\n\tb: 1\n", "f:2: YAML does not allow a tab"),
+        ("a: [1, 2\nb: 3\n", "f:2: this is not valid YAML"),
+        ("a: &x [*x]\n", "an alias contains itself"),
+        ("[" * 5000, "nested too deeply"),
+        ("\x00\x01", "not a text file"),
+    ],
+)
+def test_bad_yaml_is_explained(tmp_path, text, complaint):
+    (tmp_path / "f").write_text(text)
+    with pytest.raises(InputError, match=complaint):
+        read_yaml(tmp_path / "f")

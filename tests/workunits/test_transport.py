@@ -1,0 +1,79 @@
+import hashlib
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+
+from workunits.wire.messages import Receipt
+from workunits.wire.transport import CorruptError, RefusedError, Transport, UnavailableError
+
+BLOB = bytes(range(256)) * 1024
+SHA256 = hashlib.sha256(BLOB).hexdigest()
+OK = (200, {}, b'{"accepted": 1}')
+
+
+class Scripted(BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.seen.append(self.headers)
+        status, headers, body = self.server.replies.pop(0)
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(body)} | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server():
+    with HTTPServer(("127.0.0.1", 0), Scripted) as server:
+        server.seen, server.waits = [], []
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.transport = Transport(
+            server.url, "t", patience_seconds=60, sleep=server.waits.append
+        )
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_retry_after_is_obeyed_with_jitter_on_top(server):
+    server.replies = [(503, {"Retry-After": "7"}, b""), (429, {"Retry-After": "7"}, b""), OK]
+    assert server.transport.call("GET", "/", Receipt).accepted == 1
+    assert len(set(server.waits)) == 2
+    assert all(7 < wait < 8 for wait in server.waits)
+
+
+def test_a_refusal_is_not_repeated_and_keeps_the_servers_words(server):
+    server.replies = [(403, {}, b'{"detail": "Not yours."}'), OK]
+    with pytest.raises(RefusedError, match="Not yours"):
+        server.transport.call("GET", "/", Receipt)
+    assert server.waits == []
+
+
+def test_a_cut_download_goes_on_from_where_it_was(server, tmp_path):
+    cut = len(BLOB) // 2
+    server.replies = [(200, {"Content-Length": len(BLOB)}, BLOB[:cut]), (206, {}, BLOB[cut:])]
+    server.transport.download(SHA256, tmp_path / "blob")
+    assert server.seen[1]["Range"] == f"bytes={cut}-"
+    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"blob": BLOB}
+
+
+def test_a_damaged_download_is_fetched_again_but_not_for_ever(server, tmp_path):
+    damaged = (200, {}, BLOB[::-1])
+    server.replies = [damaged, (200, {}, BLOB), damaged, damaged, damaged]
+    server.transport.download(SHA256, tmp_path / "good")
+    with pytest.raises(CorruptError):
+        server.transport.download(SHA256, tmp_path / "bad")
+    assert [path.name for path in tmp_path.iterdir()] == ["good"]
+
+
+def test_a_server_that_is_gone_is_named(server):
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(
+        UnavailableError, match=f"{server.url} can't be reached: Connection refused"
+    ):
+        Transport(server.url, patience_seconds=0).call("GET", "/", Receipt)

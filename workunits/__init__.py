@@ -1,0 +1,1 @@
+"""What hosts and the server agree on."""

@@ -1,0 +1,97 @@
+"""The `reference` engine: stock modules and optimizers, one run at a time.
+
+It defines what the other engines must compute, so it stays plain.
+"""
+
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional
+
+from workunits.engines import StackSetup
+from workunits.engines.modules import build_model
+from workunits.engines.torch_common import drop_out, place_rows, to_numpy
+from workunits.formats.dataset import Rows
+from workunits.formats.state import Floats
+from workunits.spec import randomness
+from workunits.spec.shape import ADAM_BETAS, ADAM_EPSILON, Run, Shape
+
+
+class _Learner:
+    """One run's model and optimizer."""
+
+    def __init__(self, setup: StackSetup, index: int) -> None:
+        self._shape, self._run = setup.shape, setup.runs[index]
+        self.model = build_model(setup.shape.network, setup.weights[index], setup.device)
+        self._moments = torch.tensor(setup.moments[index], device=setup.device)
+        self._optimizer: torch.optim.Optimizer | None = None  # scoring needs none
+
+    def take_step(self, x: Tensor, y: Tensor, step: int) -> Tensor:
+        self._optimizer = self._optimizer or self._resume_optimizer(step)
+        self._optimizer.zero_grad()
+        self.model.train()
+        for position, module in enumerate(self.model):
+            if isinstance(module, nn.Dropout):
+                x = drop_out(x, module.p, randomness.dropout_stream(self._run.seed, position, step))
+            else:
+                x = module(x)
+        if self._shape.task == "classification":
+            loss = functional.cross_entropy(x.flatten(0, -2), y.flatten())
+        else:
+            loss = functional.mse_loss(x, y)
+        loss.backward()
+        self._optimizer.step()
+        return loss.detach()
+
+    def export(self) -> tuple[Floats, Floats]:
+        weights = torch.cat([tensor.flatten() for tensor in self.model.parameters()])
+        return to_numpy(weights), to_numpy(self._moments)
+
+    def _resume_optimizer(self, step: int) -> torch.optim.Optimizer:
+        """The optimizer's state is made of views, so its updates land in `_moments`."""
+        optimizer = _optimizer(self._shape, self._run, self.model.parameters())
+        names = ["momentum_buffer"] if self._shape.optimizer == "sgd" else ["exp_avg", "exp_avg_sq"]
+        for name, weight in self.model.named_parameters():
+            tensor, span = self._shape.network.tensors[name]
+            views = (moment[span].view(tensor.dims) for moment in self._moments)
+            optimizer.state[weight] = dict(zip(names, views, strict=False))
+            optimizer.state[weight]["step"] = torch.tensor(float(step), dtype=torch.float64)
+        return optimizer
+
+
+def _optimizer(shape: Shape, run: Run, weights: Iterable[Tensor]) -> torch.optim.Optimizer:
+    if shape.optimizer == "sgd":
+        return torch.optim.SGD(weights, run.lr, shape.momentum, weight_decay=run.weight_decay)
+    adam = torch.optim.Adam if shape.optimizer == "adam" else torch.optim.AdamW
+    return adam(weights, run.lr, ADAM_BETAS, ADAM_EPSILON, weight_decay=run.weight_decay)
+
+
+class ReferenceStack:
+    def __init__(self, setup: StackSetup) -> None:
+        self._batch_size, self._device = setup.shape.batch_size, setup.device
+        self._dtype = torch.from_numpy(setup.weights).dtype
+        self._learners = [_Learner(setup, index) for index in range(len(setup.runs))]
+
+    def advance(self, rows: Rows, order: NDArray[np.int64], step: int) -> Floats:
+        x, y = place_rows(rows, self._device, self._dtype)
+        losses = []
+        for learner, indices in zip(self._learners, order, strict=True):
+            batches = torch.from_numpy(indices).to(self._device).split(self._batch_size)
+            steps = [learner.take_step(x[b], y[b], at) for at, b in enumerate(batches, step)]
+            losses.append(torch.stack(steps))
+        return to_numpy(torch.stack(losses))
+
+    @torch.no_grad()
+    def predict(self, x: Floats) -> Floats:
+        inputs = torch.from_numpy(x).to(self._device, self._dtype)
+        return to_numpy(torch.stack([learner.model.eval()(inputs) for learner in self._learners]))
+
+    def export(self) -> tuple[Floats, Floats]:
+        weights, moments = zip(*(learner.export() for learner in self._learners), strict=True)
+        return np.stack(weights), np.stack(moments)
+
+
+open_stack = ReferenceStack

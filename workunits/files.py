@@ -1,0 +1,57 @@
+"""Files that appear whole or not at all, and their hashes."""
+
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+DRAFT_SUFFIX = ".draft"
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def drafting(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Lend a scratch path that replaces `path` if the block ends well, and is removed if not.
+
+    Either way a kill leaves the old file or the new. A durable one survives a power cut too.
+    """
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{DRAFT_SUFFIX}")
+    try:
+        yield draft
+        if durable:
+            publish(draft, path)
+        else:
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: bytes, *, private: bool = False, durable: bool = True) -> None:
+    with drafting(path, durable=durable) as draft:
+        draft.touch(0o600 if private else 0o666)
+        draft.write_bytes(content)
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Move a finished file into place, with its bytes and its name both on the disk."""
+    with draft.open("r+b") as file:
+        os.fsync(file.fileno())
+    draft.replace(path)
+    if os.name == "posix":
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove what killed writers left behind. Call it only while nothing writes there."""
+    for draft in folder.glob(f".*{DRAFT_SUFFIX}"):
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,94 @@
+"""A dataset: `SPLIT/x` and `SPLIT/y` as plain HDF5, so that any window of rows is one read.
+
+A sweep has two such files. Hosts get the one with `train` and `validation`; the one with `test`
+never leaves the server.
+"""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workunits.formats import hdf5
+from workunits.formats.header import Format
+from workunits.spec.data import DatasetInfo, Split
+
+DATASET = Format("dataset", 1, DatasetInfo)
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    x: NDArray[Any]  # float32 [rows, *input]
+    y: NDArray[Any]  # float32 targets or int32 class indices [rows, *target]
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, which: slice | NDArray[Any]) -> "Rows":
+        return Rows(self.x[which], self.y[which])
+
+
+@dataclass(frozen=True)
+class Dataset:
+    info: DatasetInfo
+    splits: Mapping[Split, Rows]
+
+
+def write_dataset(
+    path: Path, info: DatasetInfo, blocks: Mapping[Split, Iterable[Rows]]
+) -> DatasetInfo:
+    """Write each split a block at a time. Returns `info` with its `contents` filled in."""
+    contents = hashlib.sha256(repr((info.task, info.input, info.output, info.classes)).encode())
+    with hdf5.create(path) as file:
+        for split in sorted(info.rows):
+            x, y = (hdf5.add_array(file, *layout) for layout in _layout(info, split))
+            hashes, start = (hashlib.sha256(), hashlib.sha256()), 0
+            for block in blocks[split]:
+                for array, values, running in zip((x, y), (block.x, block.y), hashes, strict=True):
+                    stored = np.ascontiguousarray(values, array.dtype)
+                    array[start : start + len(block)] = stored
+                    running.update(stored.data)
+                start += len(block)
+            assert start == info.rows[split]
+            contents.update(split.encode() + hashes[0].digest() + hashes[1].digest())
+        info = info.model_copy(update={"contents": contents.hexdigest()})
+        hdf5.write_header(file, DATASET, info)
+    return info
+
+
+def read_info(path: Path) -> DatasetInfo:
+    with hdf5.open_plain(path, DATASET) as (file, info):
+        _check_layout(file, info)
+        return info
+
+
+def read_dataset(path: Path, only: Split | None = None) -> Dataset:
+    with hdf5.open_plain(path, DATASET) as (file, info):
+        _check_layout(file, info)
+        wanted = [only] if only else info.rows
+        splits = {split: Rows(file[split]["x"][:], file[split]["y"][:]) for split in wanted}
+        if info.task == "classification":
+            for rows in splits.values():
+                if rows.y.min() < 0 or rows.y.max() >= info.output[-1]:
+                    raise ValueError("a class index is out of range")
+        return Dataset(info, splits)
+
+
+def _layout(info: DatasetInfo, split: Split) -> list[tuple[str, tuple[int, ...], str]]:
+    rows, y_type = info.rows[split], "<i4" if info.task == "classification" else "<f4"
+    return [
+        (f"{split}/x", (rows, *info.input), "<f4"),
+        (f"{split}/y", (rows, *info.target), y_type),
+    ]
+
+
+def _check_layout(file: hdf5.File, info: DatasetInfo) -> None:
+    for split in info.rows:
+        for name, shape, dtype in _layout(info, split):
+            array = hdf5.find_array(file, name)
+            if array is None or array.shape != shape or array.dtype != dtype or not array.size:
+                raise ValueError(f"'{name}' does not match the header")

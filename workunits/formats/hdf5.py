@@ -1,0 +1,79 @@
+"""The gateway to HDF5.
+
+Our own files are *plain*: hard links to contiguous, unfiltered arrays of numbers. Any other file
+could point at the reader's own files or load a plugin, so `open_plain` refuses it. Even so, parse
+a file from the network only in a child process, for libhdf5 has had many memory bugs.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, TypeAlias
+
+import h5py
+from numpy.typing import DTypeLike
+
+from workunits.errors import FormatError, InputError
+from workunits.formats.header import HEADER_KEY, BodyT, Format
+
+File: TypeAlias = h5py.File
+Array: TypeAlias = h5py.Dataset
+
+
+def create(target: Path | IO[bytes]) -> File:
+    return h5py.File(target, "w", **({"locking": False} if isinstance(target, Path) else {}))
+
+
+def add_array(file: File, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    """With no time stamp, so that equal contents give equal bytes."""
+    return file.create_dataset(name, shape, dtype, track_times=False)
+
+
+def write_header(file: File, file_format: Format[BodyT], body: BodyT) -> None:
+    file.attrs[HEADER_KEY] = file_format.encode(body)
+
+
+@contextmanager
+def open_plain(path: Path, file_format: Format[BodyT]) -> Iterator[tuple[File, BodyT]]:
+    """Open one of our files, and give it with its header."""
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            _require_plain(file, path)
+            yield file, file_format.decode(file.attrs.get(HEADER_KEY), path)
+    except (OSError, KeyError, ValueError, TypeError) as error:
+        raise FormatError(f"{path} is not a sound {file_format.name} file: {error}") from None
+
+
+def _require_plain(file: File, path: Path) -> None:
+    links: dict[str, Any] = {}
+    file.visititems_links(links.__setitem__)
+    for name, link in links.items():
+        if not isinstance(link, h5py.HardLink):
+            raise ValueError(f"'{name}' is a link")
+    arrays = {name: item for name in links if isinstance(item := file[name], h5py.Dataset)}
+    for name, array in arrays.items():
+        if array.chunks or array.external or array.is_virtual or array.dtype.kind not in "fiuS":
+            raise ValueError(f"'{name}' is not a plain array")
+    if sum(array.nbytes for array in arrays.values()) > path.stat().st_size:
+        raise ValueError("it declares more bytes than it holds")
+
+
+def open_foreign(path: Path) -> File:
+    """Open a researcher's own file, on their own machine. Locking would fail on NFS."""
+    try:
+        return h5py.File(path, "r", locking=False)
+    except OSError as error:
+        if not h5py.is_hdf5(path):
+            raise InputError(f"{path} is not an HDF5 file. Save the data with h5py.") from None
+        raise InputError(f"{path} can't be opened: {error}. Fetch or save it again.") from None
+
+
+def find_array(file: File, name: str) -> Array | None:
+    item = file.get(name) if name else None
+    return item if isinstance(item, h5py.Dataset) else None
+
+
+def array_names(file: File) -> list[str]:
+    names: list[str] = []
+    file.visit(names.append)
+    return [name for name in names if find_array(file, name) is not None]

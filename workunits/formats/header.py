@@ -1,0 +1,42 @@
+"""Every stored file starts with one JSON header, which names its format and version."""
+
+import json
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from pydantic import BaseModel
+
+from workunits.errors import FormatError
+
+HEADER_KEY = "mlcrunch"  # the HDF5 attribute or safetensors metadata key that holds it
+
+BodyT = TypeVar("BodyT", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Format(Generic[BodyT]):
+    name: str
+    version: int
+    body: type[BodyT]
+
+    def encode(self, body: BodyT) -> str:
+        stamp = {"format": self.name, "version": self.version}
+        return json.dumps(stamp | body.model_dump(mode="json"))
+
+    def decode(self, text: str | bytes | None, source: object) -> BodyT:
+        try:
+            header = json.loads(text or "")
+            if header["format"] != self.name:
+                raise ValueError(header["format"])
+            if header["version"] > self.version:
+                raise NewerFormatError(
+                    f"{source} is a {self.name} file of version {header['version']}, and this "
+                    f"mlcrunch reads up to version {self.version}. Upgrade mlcrunch."
+                )
+            return self.body.model_validate(header)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            raise FormatError(f"{source} is damaged, or is no mlcrunch {self.name} file.") from None
+
+
+class NewerFormatError(FormatError):
+    """The file is probably sound, so it must not be thrown away as damaged."""

@@ -1,0 +1,132 @@
+"""The gateway to YAML: files as people type them, with a line number for every value.
+
+YAML 1.1's own guesses are left out. To it `22:00` is 1320, `010` is 8 and `1e-3` is text. Here a
+bare scalar is empty, a decimal number, or text, and the schema decides what the text means.
+"""
+
+import codecs
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from workunits.errors import InputError, KeyPath, SettingError
+
+_MAX_BYTES = 10_000_000
+_MAX_VALUES = 1_000_000  # aliases can make a small file stand for any number
+_INTEGER = re.compile(r"[-+]?[0-9]{1,30}")
+_FLOAT = re.compile(r"[-+]?([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
+_DECIMAL_COMMA = re.compile(r"[-+]?(0,[0-9]+|[0-9]+,([0-9]{1,2}|[0-9]{4,}))")  # never "1,000"
+
+
+@dataclass
+class Document:
+    path: Path
+    value: Any = None
+    lines: dict[KeyPath, int] = field(default_factory=dict)
+
+    @contextmanager
+    def locating(self) -> Iterator[None]:
+        """Give any `SettingError` from the block this file's name, and the nearest line."""
+        try:
+            yield
+        except SettingError as error:
+            raise InputError(f"{self.path}:{self._line(error.path)}: {error}") from None
+
+    def _line(self, path: KeyPath) -> int:
+        folded = {_fold(keys): line for keys, line in self.lines.items()}
+        prefixes = (_fold(path[:length]) for length in range(len(path), 0, -1))
+        return next((folded[prefix] for prefix in prefixes if prefix in folded), 1)
+
+
+def read_yaml(path: Path) -> Document:
+    text = _read_text(path)
+    document = Document(path)
+    try:
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
+        document.value = (None if root is None else _convert(root, (), document)) or {}
+    except yaml.MarkedYAMLError as error:
+        raise InputError(_syntax_error(path, text, error)) from None
+    except yaml.reader.ReaderError:
+        raise InputError(f"{path} is not a text file. Give a YAML file.") from None
+    except RecursionError:
+        raise InputError(f"{path} is nested too deeply, or an alias contains itself.") from None
+    return document
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}. Check the path.") from None
+    if len(raw) > _MAX_BYTES:
+        raise InputError(f"{path} is too large to be a YAML file of settings. Check the path.")
+    if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        text = raw.decode("utf-16", errors="replace")
+    else:
+        try:
+            text = raw.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            text = raw.decode("cp1252", errors="replace")
+    return text.replace("\N{NO-BREAK SPACE}", " ")
+
+
+def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
+    mark = error.problem_mark or error.context_mark
+    line = mark.line + 1 if mark else 1
+    if mark and text[mark.index : mark.index + 1] == "\t":
+        return f"{path}:{line}: YAML does not allow a tab here. Use spaces."
+    context = f" ({error.context})" if error.context else ""
+    return (
+        f"{path}:{line}: this is not valid YAML: {error.problem}{context}. "
+        "Check the indentation, brackets and quotes here and just above."
+    )
+
+
+def _convert(node: yaml.Node, path: KeyPath, document: Document) -> Any:
+    if len(document.lines) > _MAX_VALUES:
+        raise InputError(f"{document.path} holds over {_MAX_VALUES:,} values. Use fewer aliases.")
+    if isinstance(node, yaml.ScalarNode):
+        return node.value if node.style else _bare_scalar(node.value)
+    if isinstance(node, yaml.MappingNode):
+        return _mapping(node, path, document)
+    items = []
+    for index, item in enumerate(node.value):
+        document.lines[*path, index] = item.start_mark.line + 1
+        items.append(_convert(item, (*path, index), document))
+    return items
+
+
+def _mapping(node: yaml.MappingNode, path: KeyPath, document: Document) -> dict[str, Any]:
+    entries: dict[str, Any] = {}
+    for key_node, value_node in node.value:
+        key, line = key_node.value, key_node.start_mark.line + 1
+        if not isinstance(key, str):
+            raise InputError(f"{document.path}:{line}: a key must be a word. Check the brackets.")
+        if key in entries:
+            raise InputError(
+                f"{document.path}:{line}: '{key}' is already given on line "
+                f"{document.lines[*path, key]}. Remove one."
+            )
+        document.lines[*path, key] = line
+        entries[key] = _convert(value_node, (*path, key), document)
+    return entries
+
+
+def _bare_scalar(text: str) -> Any:
+    if text.lower() in ("", "~", "null"):
+        return None
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if _FLOAT.fullmatch(text) or _DECIMAL_COMMA.fullmatch(text):
+        return float(text.replace(",", "."))
+    return text
+
+
+def _fold(path: KeyPath) -> KeyPath:
+    return tuple(key.lower() if isinstance(key, str) else key for key in path)

@@ -1,0 +1,80 @@
+"""Child processes that never outlive their parent."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import IO
+
+import psutil
+
+_PARENT_VARIABLE = "MLCRUNCH_PARENT_PID"
+_PR_SET_PDEATHSIG = 1
+# Parallelism comes from the number of children, so each keeps to one core.
+_ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPENBLAS")}
+
+Stream = int | IO[bytes] | None
+
+
+def start_child(
+    module: str,
+    *arguments: object,
+    environment: Mapping[str, str] | None = None,
+    stdin: Stream = subprocess.DEVNULL,
+    stdout: Stream = None,
+    stderr: Stream = None,
+) -> subprocess.Popen[bytes]:
+    """Run one of our modules, which must call `die_with_parent`.
+
+    Call this from a thread that outlives the child: Linux takes that thread for the parent.
+    `-P` keeps a user's own client.py off the path. The child's own session keeps Ctrl-C from
+    reaching it, so that the parent can stop it in good order.
+    """
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", module, *map(str, arguments)],
+        env={
+            **os.environ,
+            **_ONE_THREAD,
+            **(environment or {}),
+            _PARENT_VARIABLE: str(os.getpid()),
+        },
+        stdin=stdin,
+        stdout=stdout,
+        stderr=stderr,
+        start_new_session=True,
+    )
+
+
+def die_with_parent() -> None:
+    """End this process the moment that its parent ends, however that happens."""
+    parent = int(os.environ.pop(_PARENT_VARIABLE, os.getppid()))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+        if os.getppid() != parent:  # It ended before we asked.
+            os._exit(1)
+    else:
+        threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()
+
+
+def _exit_after(pid: int) -> None:
+    with suppress(psutil.NoSuchProcess):
+        psutil.Process(pid).wait()
+    os._exit(1)
+
+
+def stop_child(child: subprocess.Popen[bytes], *, grace_seconds: float) -> None:
+    """A request, a deadline, then a kill."""
+    child.terminate()
+    try:
+        child.wait(grace_seconds)
+    except subprocess.TimeoutExpired:
+        child.kill()
+        child.wait()
+
+
+def describe_exit(status: int) -> str:
+    return f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"

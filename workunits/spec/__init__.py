@@ -1,0 +1,1 @@
+"""What a run is: layers, shapes, sweeps, keys and random numbers."""

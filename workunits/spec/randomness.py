@@ -1,0 +1,64 @@
+"""Every random number is a hash of seed, purpose, step and index.
+
+Nothing is drawn from a generator, so there is no generator to checkpoint, and every engine on
+every host sees the same starting weights, batches and dropout masks. `mix` and `draw` use only
+integer operators whose results fit 63 bits, so they take Python ints and int64 arrays of any
+library alike. Stored runs depend on these values: never change them.
+"""
+
+from enum import IntEnum
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+IntegersT = TypeVar("IntegersT", bound=Any)
+RANGE = 2**32
+
+
+class Purpose(IntEnum):
+    WEIGHTS = 1
+    ORDER = 2
+    SPLIT = 3
+    SEARCH = 4
+    LATCH = 5
+    DROPOUT = 256  # plus the layer's position
+
+
+def mix(x: IntegersT) -> IntegersT:
+    """Scramble 32-bit numbers one to one, with Christopher Wellons's hash-prospector constants."""
+    x = ((x ^ (x >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
+    x = ((x ^ (x >> 15)) * 0x735A2D97) & 0xFFFFFFFF
+    mixed: IntegersT = x ^ (x >> 15)
+    return mixed
+
+
+def stream(seed: IntegersT, purpose: int, step: int = 0) -> IntegersT:
+    """The key of one sequence of random numbers."""
+    key: IntegersT = mix(mix(mix(seed) ^ int(purpose)) ^ (step % RANGE))
+    return key
+
+
+def draw(key: Any, index: IntegersT) -> IntegersT:
+    """The numbers at `index` of a stream, each in [0, RANGE)."""
+    numbers: IntegersT = mix(mix(index) ^ key)
+    return numbers
+
+
+def uniform(key: int, count: int) -> NDArray[np.float64]:
+    """The first `count` numbers of a stream, in (0, 1)."""
+    return (draw(key, np.arange(count, dtype=np.int64)) + 0.5) / RANGE
+
+
+def permutation(key: int, count: int) -> NDArray[np.int64]:
+    """A shuffle of range(count). A stream never repeats, so every sort gives the same one."""
+    return np.argsort(draw(key, np.arange(count, dtype=np.uint32))).astype(np.int64, copy=False)
+
+
+def dropout_stream(seed: IntegersT, position: int, step: int) -> IntegersT:
+    return stream(seed, Purpose.DROPOUT + position, step)
+
+
+def dropout_threshold(rate: float) -> int:
+    """An element of a batch is kept if the draw at its row-major index is at least this."""
+    return int(rate * RANGE)

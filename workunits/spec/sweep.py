@@ -1,0 +1,121 @@
+"""The schema of a sweep, apart from its `data`, which only the researcher's side reads."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, Field, JsonValue, model_validator
+
+from workunits.errors import SettingError
+from workunits.spec.schema import Count, FileVersion, Number, Schema
+from workunits.spec.shape import Optimizer, Task
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
+# A parameter becomes a column of results.csv, beside these.
+LEADING_COLUMNS = ("run", "status", "seed")
+FIGURE_COLUMNS = ("epochs_trained", "train_loss", "val_loss", "test_loss")
+ACCURACY_COLUMNS = ("val_accuracy", "test_accuracy")
+_COLUMNS = {*LEADING_COLUMNS, *FIGURE_COLUMNS, *ACCURACY_COLUMNS, "error"}
+
+
+def _sweep_name(name: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise ValueError(
+            f"'{name}' can't name a sweep. Use up to 100 letters, digits, '.', '_' and '-', "
+            "starting with a letter or a digit."
+        )
+    return name
+
+
+class Training(Schema):
+    """The `training` section, once its parameters have been filled in."""
+
+    optimizer: Optimizer = "adam"
+    lr: Number = Field(default=1e-3, gt=0, le=1e30)
+    weight_decay: Number | None = Field(default=None, ge=0, le=1e30)
+    momentum: Number = Field(default=0.0, ge=0, lt=1)
+    batch_size: Count = 32
+    epochs: Count = Field(default=10, le=1_000_000)
+
+    @property
+    def decay(self) -> float:
+        """The weight decay, or PyTorch's default for the optimizer."""
+        if self.weight_decay is not None:
+            return self.weight_decay
+        return 0.01 if self.optimizer == "adamw" else 0.0
+
+
+class Parameter(Schema):
+    """Either a list of `values`, or a range for a random search."""
+
+    values: list[JsonValue] | None = Field(default=None, min_length=1)
+    min: Number | None = None
+    max: Number | None = None
+    scale: Literal["linear", "log"] = "linear"
+    integer: bool = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _not_bare(cls, given: object) -> object:
+        if isinstance(given, list | str | int | float):
+            raise ValueError(
+                "write its choices as {values: [a, b]}, or a range as {min: a, max: b}."
+            )
+        return given
+
+    @model_validator(mode="after")
+    def _one_form(self) -> Self:
+        if self.values is not None:
+            if self.model_fields_set != {"values"}:
+                raise ValueError("give either `values` or a range, not both.")
+            if None in self.values:
+                raise ValueError("one of the values is empty. Remove it.")
+        elif self.min is None or self.max is None:
+            raise ValueError("give `values`, or both `min` and `max`.")
+        elif self.min > self.max:
+            raise ValueError(f"min ({self.min:g}) is above max ({self.max:g}). Swap them.")
+        elif self.scale == "log" and self.min <= 0:
+            raise ValueError("a log scale needs a `min` above 0.")
+        elif self.integer and math.ceil(self.min) > math.floor(self.max):
+            raise ValueError("there is no whole number in this range. Widen it.")
+        return self
+
+    def at(self, share: float) -> JsonValue:
+        """The value that lies `share` of the way through, for 0 < share < 1."""
+        if self.values is not None:
+            return self.values[int(share * len(self.values))]
+        assert self.min is not None
+        assert self.max is not None
+        low, high = self.min, self.max
+        if self.integer:
+            low, high = math.ceil(low), math.floor(high) + 1
+        value = low * (high / low) ** share if self.scale == "log" else low + (high - low) * share
+        # Rounding keeps a run's key the same wherever `**` differs in its last bit.
+        return math.floor(value) if self.integer else float(f"{value:.6g}")
+
+
+class SweepSpec(Schema):
+    version: FileVersion = 1
+    name: Annotated[str, AfterValidator(_sweep_name)]
+    task: Task
+    model: list[Any] = Field(min_length=1, max_length=1000)
+    training: dict[str, Any] = Field(default_factory=dict)
+    parameters: dict[str, Parameter] = Field(default_factory=dict)
+    samples: Count | None = None
+    seeds: Count = 1
+
+    @model_validator(mode="after")
+    def _usable_parameters(self) -> Self:
+        for name, parameter in self.parameters.items():
+            if not name.isidentifier():
+                problem = "name a parameter with letters, digits and '_', and without the '$'."
+            elif name in _COLUMNS:
+                problem = "the results already have a column of this name. Choose another."
+            elif parameter.values is None and self.samples is None:
+                problem = "a range needs a random search. Add `samples: N`, or list `values`."
+            else:
+                continue
+            raise SettingError(("parameters", name), problem)
+        if self.samples is not None and not self.parameters:
+            raise SettingError(("samples",), "there is nothing to sample. Add `parameters`.")
+        return self

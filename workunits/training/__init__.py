@@ -1,0 +1,1 @@
+"""The trainer, scoring, and the choice of an engine."""

@@ -1,0 +1,1 @@
+"""The protocol: its messages, and the HTTP transport that carries them."""
