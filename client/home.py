@@ -1,10 +1,9 @@
 """Where the client keeps things. It writes nowhere else."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
-import platformdirs
+from workunits.folders import USUAL_FOLDERS, cache_root, chosen_home
 
 PREFERENCES_NAME = "app_config.yaml"
 
@@ -18,9 +17,6 @@ class Home:
     @classmethod
     def find(cls, preferences: Path | None = None) -> "Home":
         """Under `MLCRUNCH_HOME` if that is set, or else in the platform's usual folders."""
-        if given := os.environ.get("MLCRUNCH_HOME"):
-            root = Path(given).expanduser().absolute()
-            return cls(preferences or root / PREFERENCES_NAME, root, root / "cache")
-        folders = platformdirs.PlatformDirs("mlcrunch", appauthor=False)
-        preferences = preferences or folders.user_config_path / PREFERENCES_NAME
-        return cls(preferences, folders.user_state_path, folders.user_cache_path)
+        root = chosen_home()
+        usual = (root or USUAL_FOLDERS.user_config_path) / PREFERENCES_NAME
+        return cls(preferences or usual, root or USUAL_FOLDERS.user_state_path, cache_root())

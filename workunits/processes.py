@@ -1,12 +1,13 @@
 """Child processes that never outlive their parent."""
 
 import ctypes
+import functools
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import IO
 
@@ -46,15 +47,20 @@ def start_child(
         stdout=stdout,
         stderr=stderr,
         start_new_session=True,
+        preexec_fn=_death_pact() if sys.platform == "linux" else None,
     )
+
+
+def _death_pact() -> Callable[[], object]:
+    """Made before `exec`, for a child may be suspended before it has run a line of its own."""
+    return functools.partial(ctypes.CDLL(None).prctl, _PR_SET_PDEATHSIG, int(signal.SIGKILL))
 
 
 def die_with_parent() -> None:
     """End this process the moment that its parent ends, however that happens."""
     parent = int(os.environ.pop(_PARENT_VARIABLE, os.getppid()))
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
-        if os.getppid() != parent:  # It ended before we asked.
+        if os.getppid() != parent:  # It ended before the pact was made.
             os._exit(1)
     else:
         threading.Thread(target=_exit_after, args=(parent,), daemon=True).start()

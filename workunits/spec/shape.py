@@ -14,7 +14,7 @@ from workunits.spec.schema import Count, Schema
 
 Task = Literal["classification", "regression"]
 Optimizer = Literal["sgd", "adam", "adamw"]
-EngineName = Literal["reference", "stacked"]
+EngineName = Literal["reference", "stacked", "fused"]
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
@@ -108,6 +108,11 @@ class Shape(Schema):
     def features(self) -> frozenset[str]:
         kinds = (layer.kind for layer in self.network.layers)
         return frozenset({"unit-1", self.task, self.optimizer, *kinds})
+
+    @property
+    def target(self) -> Dims:
+        """The dims of one row's target: class indices have no class axis."""
+        return self.network.output[: -1 if self.task == "classification" else None]
 
     @property
     def epoch_steps(self) -> int:

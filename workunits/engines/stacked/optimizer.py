@@ -35,7 +35,7 @@ class StackedOptimizer:
     def _adam(self, gradient: Tensor, count: int) -> None:
         (mean, square), (beta1, beta2) = self._moments, ADAM_BETAS
         mean.lerp_(gradient, 1 - beta1)
-        square.lerp_(gradient.square_(), 1 - beta2)
+        square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
         # Both bias corrections are folded into scalars, which saves passes over the memory.
         root = (1 - beta2**count) ** 0.5
         divisor = sqrt(square, out=gradient).add_(ADAM_EPSILON * root).div_(self._lr)

@@ -1,0 +1,117 @@
+"""The time of one optimizer step of one network, for each engine and its peers, on one core.
+
+    python -m benchmarks.engines [WORKLOAD...] [--rounds N]
+"""
+
+import itertools
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import click
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from benchmarks import jax_peer, stock
+from benchmarks.workloads import LR, WORKLOADS, random_rows, start_stack
+from workunits.engines.torch_common import prepare_process
+from workunits.formats.dataset import Rows
+from workunits.spec.shape import EngineName, Shape
+from workunits.training.cohort import batch_order
+
+Advance = Callable[[NDArray[np.int64]], NDArray[Any]]
+_SGEMM_SIZE = 1024
+
+
+@dataclass
+class Entrant:
+    name: str
+    width: int
+    advance: Advance
+    seconds: list[float] = field(default_factory=list)  # of a step, in each round
+
+
+def _engine(name: EngineName, shape: Shape, rows: Rows, width: int) -> Entrant:
+    stack, steps = start_stack(name, shape, width), itertools.count(0, _steps(shape))
+    return Entrant(name, width, lambda order: stack.advance(rows, order, next(steps)))
+
+
+def _entrants(shape: Shape) -> Iterator[Entrant]:
+    """Whoever can train several runs at once enters at several widths, and the best counts."""
+    rows, small = random_rows(shape), shape.step_flop < 1e8
+    yield Entrant("stock", 1, stock.start(shape, rows, LR))
+    for width in (1, 4, 16) if small else (1, 2):
+        yield Entrant("JAX", width, jax_peer.start(shape, rows, width))
+    yield _engine("reference", shape, rows, 1)
+    for width in (8, 32) if small else (2,):
+        yield _engine("stacked", shape, rows, width)
+    yield _engine("fused", shape, rows, 8 if small else 2)
+
+
+def _steps(shape: Shape) -> int:
+    return 200 if shape.step_flop < 1e8 else 1
+
+
+def _sgemm_flop_per_second() -> float:
+    a, b, c = torch.randn(3, _SGEMM_SIZE, _SGEMM_SIZE)
+    times = []
+    for _ in range(8):
+        began = time.perf_counter()
+        torch.mm(a, b, out=c)
+        times.append(time.perf_counter() - began)
+    return 2 * _SGEMM_SIZE**3 / statistics.median(times)
+
+
+def measure(shape: Shape, rounds: int) -> dict[str, float]:
+    """Seconds a step. Entrants take turns, so that the machine's moods touch all alike."""
+    entrants, rates, steps = list(_entrants(shape)), [], _steps(shape)
+    orders = np.stack([batch_order(shape, seed, 0) for seed in range(32)])
+    orders = orders[:, : steps * shape.batch_size]
+    # The first turn compiles and warms up, and shows that all compute the same thing.
+    losses = {entrant.name: entrant.advance(orders[: entrant.width])[0, :5] for entrant in entrants}
+    for name, own in losses.items():
+        np.testing.assert_allclose(own, losses["stock"], 1e-3, equal_nan=False, err_msg=name)
+    for _ in range(rounds):
+        rates.append(_sgemm_flop_per_second())
+        for entrant in entrants:
+            began = time.perf_counter()
+            entrant.advance(orders[: entrant.width])
+            entrant.seconds.append((time.perf_counter() - began) / steps / entrant.width)
+    best = {
+        name: min(statistics.median(e.seconds) for e in entrants if e.name == name) for name in losses
+    }
+    return best | {"floor": _needed_flop(shape) / statistics.median(rates)}
+
+
+def _needed_flop(shape: Shape) -> int:
+    """No gradient is needed by the network's own inputs."""
+    first = shape.network.placed[0]
+    positions = int(np.prod(first.input[:-1]))
+    return shape.step_flop - 2 * shape.batch_size * positions * first.tensors[0][0].size
+
+
+def _show(seconds: float) -> str:
+    return f"{seconds * 1e3:,.0f} ms" if seconds >= 0.01 else f"{seconds * 1e6:,.0f} µs"
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=click.Choice(list(WORKLOADS)))
+@click.option("--rounds", default=7, show_default=True)
+def main(names: tuple[str, ...], rounds: int) -> None:
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    prepare_process("cpu")
+    columns = ["stock", "JAX", "reference", "stacked", "fused", "floor"]
+    print(f"| workload | {' | '.join(columns)} | fused against stock | against JAX |")
+    print("| --- " * (len(columns) + 3) + "|")
+    for name in names or WORKLOADS:
+        seconds = measure(WORKLOADS[name], rounds)
+        ratios = [f"{seconds[peer] / seconds['fused']:.1f}" for peer in ("stock", "JAX")]
+        print(f"| {' | '.join([name, *(_show(seconds[c]) for c in columns), *ratios])} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+"""Where compiled kernels and the verdicts of trials are kept."""
+
+import atexit
+import functools
+import hashlib
+import importlib.metadata
+import os
+import platform
+import shutil
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from workunits.folders import cache_root
+
+_UNUSED_SECONDS = 30 * 86_400
+_CPU_KEYS = ("model name", "flags", "CPU part", "Features")
+
+
+def cache_folder() -> Path:
+    """A folder for this code, these libraries and this processor, so nothing in it is ever stale."""
+    return _open(cache_root() / "engines")
+
+
+@functools.cache
+def _open(root: Path) -> Path:
+    folder = root / _fingerprint()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        os.utime(folder)
+    except OSError:  # A read-only home costs a compilation at each start, and no more.
+        folder = Path(tempfile.mkdtemp(prefix="mlcrunch-"))
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        return folder
+    for other in root.iterdir():
+        with suppress(OSError):
+            if other.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+                shutil.rmtree(other)
+    return folder
+
+
+def _fingerprint() -> str:
+    package = Path(__file__).parents[1]
+    sources = (path for part in ("engines", "spec") for path in (package / part).rglob("*.py"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources)))
+    versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite", "torch")]
+    forced = [os.environ.get(f"NUMBA_CPU_{name}") for name in ("NAME", "FEATURES")]
+    digest.update(repr((versions, platform.python_version(), _processor(), forced)).encode())
+    return digest.hexdigest()[:16]
+
+
+def _processor() -> list[str]:
+    """Unlike machines may share one home."""
+    try:
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+    except OSError:
+        return [platform.machine(), platform.processor()]
+    return sorted({line for line in lines if line.startswith(_CPU_KEYS)})

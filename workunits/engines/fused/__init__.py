@@ -1,0 +1,95 @@
+"""The `fused` engine: each step is machine code, compiled for this processor, with no torch.
+
+Runs take turns in one workspace, so a run's result never depends on its neighbours.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workunits.engines import StackSetup
+from workunits.engines.fused import runner
+from workunits.engines.fused.compiler import pointer, run
+from workunits.engines.fused.optimizer import Optimizer
+from workunits.engines.fused.vector import WIDTH
+from workunits.engines.fused.workspace import Workspace, aligned_zeros
+from workunits.formats.dataset import Rows
+from workunits.formats.state import Floats
+
+
+class FusedStack:
+    """Computes in float32, whatever it is given."""
+
+    def __init__(self, setup: StackSetup) -> None:
+        self._shape, self._runs = setup.shape, setup.runs
+        self._count = setup.shape.network.weight_count
+        self._size = -(-self._count // WIDTH)  # in `Vec`s
+        self._states = aligned_zeros(len(setup.runs), 1 + setup.shape.moment_count, self._size * WIDTH)
+        self._states[:, 0, : self._count] = setup.weights
+        self._states[:, 1:, : self._count] = setup.moments
+        self._gradient = aligned_zeros(self._size + 1, WIDTH)
+        self._workspace = Workspace(setup.shape)
+
+    def advance(self, rows: Rows, order: NDArray[np.int64], step: int) -> Floats:
+        shape = self._shape
+        classifies = shape.task == "classification"
+        x = _checked(rows.x, np.float32, shape.network.input)
+        y = _checked(rows.y, np.int32 if classifies else np.float32, shape.target)
+        if order.min() < 0 or order.max() >= min(len(x), len(y)):
+            raise IndexError("the order names a row that there isn't")
+        losses = np.empty((len(order), -(-order.shape[1] // shape.batch_size)), np.float32)
+        for index, own in enumerate(self._runs):
+            indices = np.ascontiguousarray(order[index], np.int64)
+            job = runner.Training(
+                program=self._workspace.program,
+                optimizer=self._optimizer(index),
+                x=pointer(x),
+                y=pointer(y),
+                order=pointer(indices),
+                rows=len(indices),
+                batch_size=shape.batch_size,
+                seed=own.seed,
+                first_step=step,
+                losses=pointer(losses[index]),
+            )
+            run(runner.train, job)
+        return losses
+
+    def predict(self, x: Floats) -> Floats:
+        network, program = self._shape.network, self._workspace.program
+        x, order = _checked(x, np.float32, network.input), np.arange(len(x), dtype=np.int64)
+        outputs = np.empty((len(self._runs), len(x), *network.output), np.float32)
+        for state, own in zip(self._states, outputs, strict=True):
+            weights, rows = pointer(state), pointer(x)
+            job = runner.Prediction(program, weights, rows, pointer(order), len(x), pointer(own))
+            run(runner.predict, job)
+        return outputs
+
+    def export(self) -> tuple[Floats, Floats]:
+        states = self._states[:, :, : self._count]
+        return states[:, 0].copy(), states[:, 1:].copy()
+
+    def _optimizer(self, index: int) -> Optimizer:
+        own, decoupled = self._runs[index], self._shape.optimizer == "adamw"
+        return Optimizer(
+            weights=pointer(self._states[index]),
+            gradient=pointer(self._gradient),
+            moments=pointer(self._states[index, 1:]),
+            size=self._size,
+            moment_count=self._shape.moment_count,
+            momentum=self._shape.momentum,
+            lr=own.lr,
+            penalty=0.0 if decoupled else own.weight_decay,
+            decay=own.weight_decay if decoupled else 0.0,
+        )
+
+
+def _checked(rows: NDArray[Any], dtype: type, dims: tuple[int, ...]) -> NDArray[Any]:
+    """Kernels check nothing, so whatever they are given is checked here."""
+    if rows.shape[1:] != dims:
+        raise ValueError(f"rows of shape {rows.shape[1:]} were given, and {dims} wanted")
+    return np.ascontiguousarray(rows, dtype)
+
+
+open_stack = FusedStack

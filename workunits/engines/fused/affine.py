@@ -1,0 +1,101 @@
+"""y = weight @ x + bias at one position, and its gradients: all that layers need of matrices.
+
+A product starts to fetch memory from `soon` on. Any address will do.
+"""
+
+from typing import NamedTuple
+
+from workunits.engines.fused import tiles
+from workunits.engines.fused.compiler import helper, inline
+from workunits.engines.fused.records import Slab
+from workunits.engines.fused.tiles import HALF
+from workunits.engines.fused.vector import CACHE_LINE, WIDTH, Scalars, Vecs, prefetch, scalars, total
+
+
+_STEPS_FOR_DOTS, _MOST_STEPS = 8, 16
+_CHUNK_VECS = 2400  # of gradients, which should stay in the second-level cache
+
+
+def chunk_steps(gradients: int) -> int:
+    """How many positions to give `add_gradients` at once, if each has so many gradients."""
+    return max(1, min(_MOST_STEPS, _CHUNK_VECS // gradients))
+
+
+class Affine(NamedTuple):
+    weight: Scalars  # [outputs, inputs]
+    bias: Scalars  # [outputs]
+    weight_gradient: Scalars
+    bias_gradient: Scalars
+    inputs: int
+    outputs: int
+
+
+@inline
+def affine_at(slab: Slab, weight: int, bias: int, inputs: int, outputs: int) -> Affine:
+    """The map whose tensors start at these offsets of the flat weights."""
+    weights, gradient = slab.weights, slab.gradient
+    return Affine(
+        weights + weight, weights + bias, gradient + weight, gradient + bias, inputs, outputs
+    )
+
+
+@helper
+def apply(affine: Affine, x: Vecs, y: Vecs, soon: Vecs) -> None:
+    tiles.multiply(affine.weight, affine.bias, affine.outputs, affine.inputs, x, y, soon)
+
+
+@helper
+def input_gradient(affine: Affine, dy: Vecs, dx: Vecs, soon: Vecs) -> None:
+    tiles.multiply_transposed(affine.weight, affine.outputs, affine.inputs, dy, dx, soon)
+
+
+@helper
+def add_gradients(affine: Affine, x: Vecs, dy: Vecs, steps: int, square: Vecs) -> None:
+    """Of the weight and the bias, from x [steps, inputs] and dy [steps, outputs].
+
+    These sums run across the lanes, which is slow. Over many steps it need be done only once.
+    """
+    inputs, outputs = affine.inputs, affine.outputs
+    if steps >= _STEPS_FOR_DOTS:
+        tiles.add_dots(affine.weight_gradient, outputs, inputs, steps, dy, x)
+    else:
+        for t in range(steps):
+            _add_turned(affine, x + t * inputs, dy + t * outputs, square)
+    for i in range(outputs):
+        summed = dy[i]
+        for t in range(1, steps):
+            summed += dy[t * outputs + i]
+        affine.bias_gradient[i] += total(summed)
+
+
+@inline
+def _add_turned(affine: Affine, x: Vecs, dy: Vecs, square: Vecs) -> None:
+    """Turn x, a `square` [WIDTH, WIDTH] at a time, so that its lanes become rows.
+
+    Turning reads up to `HALF` vectors past the end of x, whose values play no part.
+    """
+    inputs, outputs, turned = affine.inputs, affine.outputs, scalars(square)
+    for first in range(0, inputs, WIDTH):
+        columns = min(WIDTH, inputs - first)
+        for column in range(0, columns, HALF):
+            for lane in range(0, WIDTH, HALF):
+                block = scalars(x + (first + column)) + lane
+                tiles.transpose_block(block, WIDTH, turned + (lane * WIDTH + column), WIDTH)
+        gradient = affine.weight_gradient + first
+        if columns > HALF:
+            tiles.add_outer(gradient, inputs, outputs, columns, scalars(dy), turned)
+        else:
+            tiles.add_narrow_outer(gradient, inputs, outputs, columns, scalars(dy), turned)
+
+
+@inline
+def clear(x: Vecs, count: int) -> None:
+    for i in range(count):
+        x[i] = 0.0
+
+
+@inline
+def warm(at: Vecs) -> None:
+    """Start one `Vec` on its way from memory."""
+    for lane in range(0, WIDTH, CACHE_LINE):
+        prefetch(scalars(at) + lane)

@@ -1,0 +1,113 @@
+"""Compiles kernels with numba, keeps the machine code on disk, and calls it.
+
+Kernels see only numbers, pointers, and records of those: `NamedTuple`s whose annotations give
+their types. Sizes are arguments, so one compilation serves every network. Nothing checks bounds.
+"""
+
+import ctypes
+import functools
+import logging
+import shutil
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast, get_args, get_origin, get_type_hints
+
+import numba
+from filelock import FileLock
+from numba import types
+from numpy.typing import NDArray
+
+from workunits.engines.cache import cache_folder
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
+
+NUMBA_TYPES: dict[object, Any] = {int: types.int64, float: types.float64, type(None): types.void}
+
+_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_INTERNAL = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+
+@dataclass(frozen=True)
+class Pointer(Generic[T]):
+    """An address. In a kernel it is indexed and advanced as in C."""
+
+    address: int
+
+    if TYPE_CHECKING:
+
+        def __getitem__(self, index: int) -> T: ...
+        def __setitem__(self, index: int, value: T | float) -> None: ...
+        def __add__(self, count: int) -> "Pointer[T]": ...
+        def __sub__(self, count: int) -> "Pointer[T]": ...
+
+
+def pointer(array: NDArray[Any]) -> Pointer[Any]:
+    """The caller keeps the array alive for as long as kernels use it."""
+    assert array.flags.c_contiguous
+    return Pointer(array.ctypes.data)
+
+
+def numba_type(annotation: Any) -> Any:
+    if get_origin(annotation) is Pointer:
+        return types.CPointer(numba_type(get_args(annotation)[0]))
+    if annotation in NUMBA_TYPES:
+        return NUMBA_TYPES[annotation]
+    fields = [numba_type(field) for field in get_type_hints(annotation).values()]
+    return types.BaseTuple.from_types(fields, annotation)
+
+
+def helper(function: FunctionT) -> FunctionT:
+    """A function for kernels to call."""
+    return cast(FunctionT, numba.njit(**_INTERNAL)(function))
+
+
+def inline(function: FunctionT) -> FunctionT:
+    """A helper that is too small to be worth a call."""
+    return cast(FunctionT, numba.njit(forceinline=True, **_INTERNAL)(function))
+
+
+def address_of(kernel: Callable[..., None]) -> int:
+    """Of the kernel's machine code, which is loaded or compiled on first use."""
+    return int(_compiled(kernel).address)
+
+
+def run(kernel: Callable[[Pointer[T]], None], record: T) -> None:
+    """Call a kernel from Python. Other threads go on meanwhile."""
+    ctypes.CFUNCTYPE(None, ctypes.c_char_p)(address_of(kernel))(pack(record))
+
+
+def pack(record: Any) -> bytes:
+    """A record as kernels read it. Every field takes eight bytes, so there is no padding."""
+    return b"".join(_fields(record))
+
+
+def _fields(record: Any) -> Iterator[bytes]:
+    for value, annotation in zip(record, record.__annotations__.values(), strict=True):
+        if isinstance(value, tuple):
+            yield from _fields(value)
+        elif isinstance(value, Pointer):
+            yield struct.pack("Q", value.address)
+        else:
+            yield struct.pack("d" if annotation is float else "q", value)
+
+
+@functools.cache
+def _compiled(kernel: Callable[..., None]) -> Any:
+    *takes, returns = map(numba_type, get_type_hints(kernel).values())
+    compile_cached = numba.cfunc(returns(*takes), cache=True, **_OPTIONS)
+    # numba's cache takes no lock, and misses an edit to a helper; this folder's name doesn't.
+    folder: Path = cache_folder() / "kernels" / f"{kernel.__module__}.{kernel.__name__}"
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        numba.config.CACHE_DIR = str(folder)  # type: ignore[attr-defined]
+        try:
+            return compile_cached(kernel)
+        except Exception as error:  # A damaged pickle can raise anything.
+            log.warning("Compiling %s afresh, after: %r", folder.name, error)
+            shutil.rmtree(folder, ignore_errors=True)
+            return numba.cfunc(returns(*takes), **_OPTIONS)(kernel)

@@ -1,0 +1,12 @@
+"""One module a layer type, each with a `plan`, and a `forward` and a `backward` kernel."""
+
+from workunits.engines.fused.layers import activation, dropout, gru, last, linear, lstm
+from workunits.engines.fused.records import Plan
+from workunits.spec.shape import Network
+
+_MODULES = {"linear": linear, "gru": gru, "lstm": lstm, "last": last, "dropout": dropout}
+_MODULES |= dict.fromkeys(activation.KINDS, activation)
+
+
+def plan_layers(network: Network) -> list[Plan]:
+    return [plan for p in network.placed for plan in _MODULES[p.layer.kind].plan(p)]

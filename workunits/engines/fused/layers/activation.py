@@ -1,0 +1,62 @@
+"""Functions of each number alone. `variant` says which."""
+
+import math
+
+from workunits.engines.fused import functions
+from workunits.engines.fused.compiler import inline
+from workunits.engines.fused.records import Layer, Plan, Slab
+from workunits.engines.fused.vector import Vec, where
+from workunits.spec.shape import Placed
+
+KINDS = ("relu", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "tanh")
+_RELU, _LEAKY_RELU, _ELU, _GELU, _SILU, _SIGMOID, _TANH = range(len(KINDS))
+_LEAK = 0.01
+
+
+def plan(placed: Placed) -> list[Plan]:
+    positions, size = math.prod(placed.input[:-1]), placed.input[-1]
+    return [Plan(forward, backward, positions, size, size, variant=KINDS.index(placed.layer.kind))]
+
+
+@inline
+def _activate(kind: int, x: Vec) -> Vec:
+    if kind == _RELU:
+        return functions.at_least(x, 0.0)
+    if kind == _LEAKY_RELU:
+        return where(x > 0.0, x, _LEAK * x)
+    if kind == _ELU:
+        return where(x > 0.0, x, functions.expm1(x))
+    if kind == _GELU:
+        return x * functions.normal_share(x)
+    if kind == _TANH:
+        return functions.tanh(x)
+    gate = functions.sigmoid(x)
+    return x * gate if kind == _SILU else gate
+
+
+@inline
+def _pass_back(kind: int, x: Vec, y: Vec, dy: Vec) -> Vec:
+    if kind == _RELU:
+        return where(y > 0.0, dy, 0.0)
+    if kind == _LEAKY_RELU:
+        return where(y > 0.0, dy, _LEAK * dy)
+    if kind == _ELU:
+        return where(x > 0.0, dy, dy * functions.exp(x))
+    if kind == _GELU:
+        return dy * (functions.normal_share(x) + x * functions.normal_density(x))
+    if kind == _TANH:
+        return dy * (1.0 - y * y)
+    if kind == _SIGMOID:
+        return dy * (y * (1.0 - y))
+    gate = functions.sigmoid(x)
+    return dy * (gate + y * (1.0 - gate))
+
+
+def forward(layer: Layer, slab: Slab) -> None:
+    for i in range(layer.positions * layer.inputs):
+        layer.y[i] = _activate(layer.variant, layer.x[i])
+
+
+def backward(layer: Layer, slab: Slab) -> None:
+    for i in range(layer.positions * layer.inputs):
+        layer.dx[i] = _pass_back(layer.variant, layer.x[i], layer.y[i], layer.dy[i])

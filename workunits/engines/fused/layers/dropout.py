@@ -1,0 +1,45 @@
+"""Dropout, with the masks that every engine draws. `variant` is the layer's place in the network,
+and `setting` its rate.
+"""
+
+import math
+
+import numpy as np
+from numba.extending import register_jitable
+
+from workunits.engines.fused.records import Layer, Plan, Slab
+from workunits.engines.fused.vector import WIDTH, scalars
+from workunits.spec import layers, randomness
+from workunits.spec.randomness import draw, dropout_stream, dropout_threshold
+from workunits.spec.shape import Placed
+
+for _function in (randomness.mix, randomness.stream, draw, dropout_stream, dropout_threshold):
+    register_jitable(_function)
+
+
+def plan(placed: Placed) -> list[Plan]:
+    assert isinstance(placed.layer, layers.Dropout)
+    positions, size = math.prod(placed.input[:-1]), placed.input[-1]
+    place, rate = placed.position, placed.layer.rate
+    return [Plan(forward, backward, positions, size, size, kept=size, variant=place, setting=rate)]
+
+
+def forward(layer: Layer, slab: Slab) -> None:
+    count = layer.positions * layer.inputs
+    if slab.step < 0:
+        for i in range(count):
+            layer.y[i] = layer.x[i]
+        return
+    key = dropout_stream(slab.seed, layer.variant, slab.step)
+    threshold, gain = dropout_threshold(layer.setting), np.float32(1 / (1 - layer.setting))
+    for i in range(count):
+        gains = scalars(layer.kept + i)
+        for lane in range(WIDTH):
+            kept = draw(key, (slab.first_row + lane) * count + i) >= threshold
+            gains[lane] = gain if kept else np.float32(0)
+        layer.y[i] = layer.x[i] * layer.kept[i]
+
+
+def backward(layer: Layer, slab: Slab) -> None:
+    for i in range(layer.positions * layer.inputs):
+        layer.dx[i] = layer.dy[i] * layer.kept[i]

@@ -1,0 +1,37 @@
+"""The same affine map at every position. `variant` is how many positions make a chunk."""
+
+import math
+
+from workunits.engines.fused import affine
+from workunits.engines.fused.compiler import inline
+from workunits.engines.fused.records import Layer, Plan, Slab
+from workunits.spec.shape import Placed
+
+
+def plan(placed: Placed) -> list[Plan]:
+    positions, inputs, outputs = math.prod(placed.input[:-1]), placed.input[-1], placed.output[-1]
+    weights, chunk = placed.tensors[0][1].start, affine.chunk_steps(outputs)
+    return [Plan(forward, backward, positions, inputs, outputs, weights, variant=chunk)]
+
+
+@inline
+def _map(layer: Layer, slab: Slab) -> affine.Affine:
+    bias = layer.weights + layer.outputs * layer.inputs
+    return affine.affine_at(slab, layer.weights, bias, layer.inputs, layer.outputs)
+
+
+def forward(layer: Layer, slab: Slab) -> None:
+    linear = _map(layer, slab)
+    for at in range(layer.positions):
+        y = layer.y + at * layer.outputs
+        affine.apply(linear, layer.x + at * layer.inputs, y, y + 2 * layer.outputs)
+
+
+def backward(layer: Layer, slab: Slab) -> None:
+    linear, inputs, outputs = _map(layer, slab), layer.inputs, layer.outputs
+    for first in range(0, layer.positions, layer.variant):
+        steps = min(layer.variant, layer.positions - first)
+        x, dy = layer.x + first * inputs, layer.dy + first * outputs
+        for t in range(steps if layer.wants_dx else 0):
+            affine.input_gradient(linear, dy + t * outputs, layer.dx + (first + t) * inputs, x + t * inputs)
+        affine.add_gradients(linear, x, dy, steps, slab.square)

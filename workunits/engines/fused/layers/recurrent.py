@@ -1,0 +1,47 @@
+"""What GRU and LSTM share: each level is one `Layer`, with two affine maps into its gates.
+
+The backward pass goes through time in chunks of `variant` steps. It holds the gradients of a
+chunk's gates in scratch space, and adds them to the weights' gradients all at once.
+"""
+
+from workunits.engines.fused import affine
+from workunits.engines.fused.compiler import inline
+from workunits.engines.fused.records import Kernel, Layer, Plan, Slab
+from workunits.engines.fused.vector import Vecs
+from workunits.spec.shape import Placed
+
+
+def plan_levels(
+    placed: Placed, forward: Kernel, backward: Kernel, kept: int, gradients: int
+) -> list[Plan]:
+    """`kept` and `gradients` count vectors for each hidden unit and step."""
+    steps, size = placed.output
+    chunk = affine.chunk_steps(gradients * size)
+    scratch = (max(2, chunk) * gradients + 2) * size
+    return [
+        Plan(forward, backward, steps, weight.dims[1], size, span.start, kept * size, scratch, chunk)
+        for weight, span in placed.tensors[::4]
+    ]
+
+
+@inline
+def maps(layer: Layer, slab: Slab, gates: int) -> tuple[affine.Affine, affine.Affine]:
+    """From the input and from the hidden state. PyTorch stores both weights, then both biases."""
+    size, rows = layer.outputs, gates * layer.outputs
+    hidden_weight = layer.weights + rows * layer.inputs
+    bias = hidden_weight + rows * size
+    return (
+        affine.affine_at(slab, layer.weights, bias, layer.inputs, rows),
+        affine.affine_at(slab, hidden_weight, bias + rows, size, rows),
+    )
+
+
+@inline
+def finish_chunk(
+    layer: Layer, slab: Slab, gates: int, first: int, steps: int, d_from_x: Vecs, d_from_h: Vecs
+) -> None:
+    """From the gradients of both maps' outputs [steps, gates, size], all that the chunk owes."""
+    of_x, of_h = maps(layer, slab, gates)
+    inputs, size = layer.inputs, layer.outputs
+    affine.add_gradients(of_x, layer.x + first * inputs, d_from_x, steps, slab.square)
+    affine.add_gradients(of_h, layer.y + (first - 1) * size, d_from_h, steps, slab.square)

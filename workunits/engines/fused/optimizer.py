@@ -1,0 +1,60 @@
+"""PyTorch's SGD, Adam and AdamW, in one pass over the flat weights."""
+
+from typing import NamedTuple
+
+from workunits.engines.fused.compiler import helper, inline
+from workunits.engines.fused.vector import Vec, Vecs, splat, sqrt
+from workunits.spec.shape import ADAM_BETAS, ADAM_EPSILON
+
+_BETA1, _BETA2 = ADAM_BETAS
+
+
+class Optimizer(NamedTuple):
+    weights: Vecs  # [size]
+    gradient: Vecs
+    moments: Vecs  # [moment_count, size]
+    size: int
+    moment_count: int  # 2 for Adam, 1 for SGD with momentum, 0 without
+    momentum: float
+    lr: float
+    penalty: float  # weight decay that joins the gradient
+    decay: float  # and AdamW's, which doesn't
+
+
+@helper
+def update(optimizer: Optimizer, scale: float, step: int) -> None:
+    """Take a step along `scale` times the gradient, and leave the gradient at zero."""
+    if optimizer.moment_count == 2:
+        _adam(optimizer, splat(scale), step + 1.0)
+    else:
+        _sgd(optimizer, splat(scale))
+
+
+@inline
+def _take_gradient(optimizer: Optimizer, scale: Vec, i: int) -> Vec:
+    gradient = optimizer.gradient[i] * scale + optimizer.penalty * optimizer.weights[i]
+    optimizer.gradient[i] = 0.0
+    return gradient
+
+
+@inline
+def _sgd(optimizer: Optimizer, scale: Vec) -> None:
+    for i in range(optimizer.size):
+        gradient = _take_gradient(optimizer, scale, i)
+        if optimizer.moment_count:
+            gradient = optimizer.moments[i] = optimizer.momentum * optimizer.moments[i] + gradient
+        optimizer.weights[i] -= optimizer.lr * gradient
+
+
+@inline
+def _adam(optimizer: Optimizer, scale: Vec, count: float) -> None:
+    means, squares = optimizer.moments, optimizer.moments + optimizer.size
+    # Both bias corrections are folded into the rate and epsilon.
+    root = (1 - _BETA2**count) ** 0.5
+    rate, epsilon = optimizer.lr * root / (1 - _BETA1**count), ADAM_EPSILON * root
+    kept = 1 - optimizer.lr * optimizer.decay
+    for i in range(optimizer.size):
+        gradient = _take_gradient(optimizer, scale, i)
+        mean = means[i] = means[i] + (1 - _BETA1) * (gradient - means[i])
+        square = squares[i] = _BETA2 * squares[i] + (1 - _BETA2) * gradient * gradient
+        optimizer.weights[i] = kept * optimizer.weights[i] - rate * mean / (sqrt(square) + epsilon)

@@ -1,0 +1,81 @@
+"""The memory that one slab passes through, and the table of layers that points into it."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workunits.engines.fused.compiler import Pointer, address_of, pack, pointer
+from workunits.engines.fused.layers import plan_layers
+from workunits.engines.fused.loss import Loss
+from workunits.engines.fused.records import Layer, Plan
+from workunits.engines.fused.runner import Program
+from workunits.engines.fused.tiles import HALF
+from workunits.engines.fused.vector import WIDTH, Vecs
+from workunits.spec.shape import Shape
+
+_VEC_BYTES = 4 * WIDTH
+
+
+def aligned_zeros(*dims: int) -> NDArray[np.float32]:
+    count = math.prod(dims)
+    spare = np.zeros(count + WIDTH, np.float32)
+    start = -spare.ctypes.data % _VEC_BYTES // 4
+    return spare[start : start + count].reshape(dims)
+
+
+class Workspace:
+    """One block, since a large one gets huge pages and so spares the TLB."""
+
+    def __init__(self, shape: Shape) -> None:
+        measured = _Layout(shape, address=0)
+        self._memory = aligned_zeros(measured.end // 4)
+        self._layout = _Layout(shape, self._memory.ctypes.data)
+        self.program = self._layout.program
+
+
+class _Layout:
+    def __init__(self, shape: Shape, address: int) -> None:
+        self.end = address
+        plans = plan_layers(shape.network)
+        widest = max(plan.positions * max(plan.inputs, plan.outputs) for plan in plans)
+        x, table, wants_dx = self._take(math.prod(shape.network.input)), b"", False
+        dx, dy = self._take(widest), self._take(widest)  # Each layer's dy is the next one's dx.
+        for plan in plans:
+            layer = self._place(plan, x, dx, dy, wants_dx)
+            table += pack(layer)
+            x, dx, dy, wants_dx = layer.y, dy, dx, wants_dx or plan.weights is not None
+        *positions, outputs = shape.network.output
+        targets = self._take(math.prod(shape.target))
+        self._table = np.frombuffer(table, np.int64)
+        self.program = Program(
+            layers=pointer(self._table),
+            layer_count=len(plans),
+            loss=Loss(x, dx, targets, math.prod(positions), outputs, shape.task == "classification"),
+            square=self._take(WIDTH),
+            scratch=self._take(max(plan.scratch for plan in plans)),
+        )
+
+    def _place(self, plan: Plan, x: Vecs, dx: Vecs, dy: Vecs, wants_dx: bool) -> Layer:
+        return Layer(
+            forward=address_of(plan.forward),
+            backward=address_of(plan.backward),
+            x=x,
+            y=self._take(plan.positions * plan.outputs, before=plan.outputs),
+            dx=dx,
+            dy=dy,
+            wants_dx=wants_dx,
+            kept=self._take(plan.positions * plan.kept, before=plan.kept),
+            positions=plan.positions,
+            inputs=plan.inputs,
+            outputs=plan.outputs,
+            weights=plan.weights or 0,
+            variant=plan.variant,
+            setting=plan.setting,
+        )
+
+    def _take(self, count: int, before: int = 0) -> Vecs:
+        """With zeros `before` them, and after them the room that turning a block needs."""
+        start = self.end + before * _VEC_BYTES
+        self.end = start + (count + HALF) * _VEC_BYTES
+        return Pointer(start)
