@@ -1,6 +1,6 @@
 """The time of one optimizer step of one network, for each engine and its peers, on one core.
 
-    python -m benchmarks.engines [WORKLOAD...] [--rounds N]
+python -m benchmarks.engines [WORKLOAD...] [--rounds N]
 """
 
 import itertools
@@ -16,12 +16,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from benchmarks import jax_peer, stock
-from benchmarks.workloads import LR, WORKLOADS, random_rows, start_stack
+from benchmarks import jax_peer
+from workunits.engines import stock
+from workunits.training.workloads import LR, WORKLOADS, start_stack, stretch_steps
+from workunits.training.method import Method
 from workunits.engines.torch_common import prepare_process
-from workunits.formats.dataset import Rows
+from workunits.formats.rows import Rows
 from workunits.spec.shape import EngineName, Shape
 from workunits.training.cohort import batch_order
+from workunits.training.trial import random_rows
 
 Advance = Callable[[NDArray[np.int64]], NDArray[Any]]
 _SGEMM_SIZE = 1024
@@ -36,7 +39,8 @@ class Entrant:
 
 
 def _engine(name: EngineName, shape: Shape, rows: Rows, width: int) -> Entrant:
-    stack, steps = start_stack(name, shape, width), itertools.count(0, _steps(shape))
+    stack = start_stack(Method(engine=name, width=width), shape)
+    steps = itertools.count(0, stretch_steps(shape))
     return Entrant(name, width, lambda order: stack.advance(rows, order, next(steps)))
 
 
@@ -52,10 +56,6 @@ def _entrants(shape: Shape) -> Iterator[Entrant]:
     yield _engine("fused", shape, rows, 8 if small else 2)
 
 
-def _steps(shape: Shape) -> int:
-    return 200 if shape.step_flop < 1e8 else 1
-
-
 def _sgemm_flop_per_second() -> float:
     a, b, c = torch.randn(3, _SGEMM_SIZE, _SGEMM_SIZE)
     times = []
@@ -68,7 +68,7 @@ def _sgemm_flop_per_second() -> float:
 
 def measure(shape: Shape, rounds: int) -> dict[str, float]:
     """Seconds a step. Entrants take turns, so that the machine's moods touch all alike."""
-    entrants, rates, steps = list(_entrants(shape)), [], _steps(shape)
+    entrants, rates, steps = list(_entrants(shape)), [], stretch_steps(shape)
     orders = np.stack([batch_order(shape, seed, 0) for seed in range(32)])
     orders = orders[:, : steps * shape.batch_size]
     # The first turn compiles and warms up, and shows that all compute the same thing.
@@ -82,7 +82,8 @@ def measure(shape: Shape, rounds: int) -> dict[str, float]:
             entrant.advance(orders[: entrant.width])
             entrant.seconds.append((time.perf_counter() - began) / steps / entrant.width)
     best = {
-        name: min(statistics.median(e.seconds) for e in entrants if e.name == name) for name in losses
+        name: min(statistics.median(e.seconds) for e in entrants if e.name == name)
+        for name in losses
     }
     return best | {"floor": _needed_flop(shape) / statistics.median(rates)}
 
@@ -110,7 +111,9 @@ def main(names: tuple[str, ...], rounds: int) -> None:
     for name in names or WORKLOADS:
         seconds = measure(WORKLOADS[name], rounds)
         ratios = [f"{seconds[peer] / seconds['fused']:.1f}" for peer in ("stock", "JAX")]
-        print(f"| {' | '.join([name, *(_show(seconds[c]) for c in columns), *ratios])} |", flush=True)
+        print(
+            f"| {' | '.join([name, *(_show(seconds[c]) for c in columns), *ratios])} |", flush=True
+        )
 
 
 if __name__ == "__main__":

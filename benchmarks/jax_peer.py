@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.workloads import LR
-from workunits.formats.dataset import Rows
+from workunits.training.workloads import LR
+from workunits.formats.rows import Rows
 from workunits.formats.state import starting_state
 from workunits.spec.shape import ADAM_BETAS, ADAM_EPSILON, Shape
 
@@ -69,7 +69,9 @@ def _stretch(shape: Shape, state: Array, batches: Array, x: Array, y: Array) -> 
         squares = each(lambda v, g: beta2 * v + (1 - beta2) * g * g, squares, gradient)
         root = jnp.sqrt(1 - beta2 ** (count + 1))
         rate, epsilon = LR * root / (1 - beta1 ** (count + 1)), ADAM_EPSILON * root
-        weights = each(lambda w, m, v: w - rate * m / (jnp.sqrt(v) + epsilon), weights, means, squares)
+        weights = each(
+            lambda w, m, v: w - rate * m / (jnp.sqrt(v) + epsilon), weights, means, squares
+        )
         return (weights, means, squares, count + 1), loss
 
     return jax.lax.scan(step, state, batches)

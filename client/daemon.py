@@ -5,16 +5,19 @@ import queue
 import signal
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from copy import deepcopy
 
 from client import status
 from client.decide import decide, events, orders
 from client.decide.state import HostState
 from client.home import Home
-from client.journal import narrate
-from client.machine import Machine
+from client.journal import Journal
+from client.machine.reader import Machine
 from client.membership import Membership
 from client.pipeline.pool import Pool
-from client.preferences import read_preferences
+from client.preferences import Loaded, Watcher, load_preferences
 from client.store import Store
 from client.transfers import Transfers
 from workunits.errors import MlcrunchError
@@ -22,7 +25,7 @@ from workunits.spec.shape import EngineName
 
 log = logging.getLogger(__name__)
 
-_TICK_SECONDS = 1.0
+_ACTIVE_TICK_SECONDS, _IDLE_TICK_SECONDS = 0.4, 1.0
 
 
 class Daemon:
@@ -34,16 +37,17 @@ class Daemon:
         until_idle: bool = False,
         on_demand: bool = False,
         engine: EngineName | None = None,
-        clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._home, self._membership, self._clock = home, membership, clock
-        self._state = HostState(read_preferences(home.preferences), until_idle, on_demand)
-        self._store, self._machine = Store(home), Machine()
+        self._home, self._url, self._watcher = home, membership.url, Watcher(home.preferences)
+        self._state = HostState(load_preferences(home.preferences), until_idle, on_demand)
+        self._store = Store(home)
+        self._machine, self._journal = Machine(self._store), Journal(home)
         # A SimpleQueue, since that alone may be filled from a signal handler.
         self._events: queue.SimpleQueue[events.Event] = queue.SimpleQueue()
-        self._pool = Pool(self._store, self._events.put, engine)
+        self._pool = Pool(self._store, self._events.put, engine, on_demand=on_demand)
         self._transfers = Transfers(membership, self._store, self._events.put)
-        self._tick_at = clock()
+        self._scribe = ThreadPoolExecutor(1)  # so that a slow disk never delays a pause
+        self._tick_at = 0.0
         self._shown: status.Status | None = None
         self._exit: orders.Exit | None = None
 
@@ -51,32 +55,41 @@ class Daemon:
         """Work until SIGINT or SIGTERM, then checkpoint and return. Call it on the main thread."""
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: self._events.put(events.StopRequested()))
-        with self._store.claim():
+        with self._store.claim(), self._journal.kept(), self._scribe:
             self._state.remembered = self._store.learned()
+            self._state.standing = status.last_standing(self._home)
+            self._handle(events.PreferencesRead(self._state.loaded))
             for found in self._store.held():
                 self._handle(found)
             while self._exit is None:
-                self._handle(self._next_event())
+                with suppress(queue.Empty):
+                    wait_seconds = max(0.0, self._tick_at - time.monotonic())
+                    self._handle(self._events.get(timeout=wait_seconds))
+                if time.monotonic() >= self._tick_at and self._exit is None:
+                    self._tick()
+            self._show()
         if self._exit.failure:
             raise MlcrunchError(self._exit.failure)
 
-    def _next_event(self) -> events.Event:
-        while (wait_seconds := self._tick_at - self._clock()) > 0:
-            try:
-                return self._events.get(timeout=wait_seconds)
-            except queue.Empty:
-                pass
-        self._tick_at = self._clock() + _TICK_SECONDS
-        return events.HostRead(self._machine.read())
+    def _tick(self) -> None:
+        if (change := self._watcher.changed()) is not None:
+            loaded = change if isinstance(change, Loaded) else None
+            self._handle(events.PreferencesRead(loaded, None if loaded else str(change)))
+        active = bool(self._state.pipelines)
+        programs = self._state.preferences.watched_programs
+        self._handle(events.HostRead(self._machine.read(programs, active=active)))
+        self._show()
+        self._tick_at = time.monotonic() + (_ACTIVE_TICK_SECONDS if active else _IDLE_TICK_SECONDS)
 
     def _handle(self, event: events.Event) -> None:
-        narrate(self._state, event)
+        self._journal.narrate(self._state, event)
         if isinstance(event, events.PipelineExited):
             self._pool.forget(event.pipeline)
-        for order in decide(self._state, event, self._clock()):
+        for order in decide(self._state, event, time.monotonic()):
             self._carry_out(order)
-        if isinstance(event, events.HostRead) or self._exit:
-            self._show()
+        network = self._state.preferences.network
+        self._transfers.down.bytes_per_second = None if self._state.on_demand else network.max_download
+        self._transfers.up.bytes_per_second = None if self._state.on_demand else network.max_upload
 
     def _carry_out(self, order: orders.Order) -> None:
         if isinstance(order, orders.TransferOrder):
@@ -84,24 +97,30 @@ class Daemon:
         elif isinstance(order, orders.PipelineOrder):
             self._pool.carry_out(order)
         elif isinstance(order, orders.DropUnit):
-            _if_possible(lambda: self._store.drop(order.lease))
+            self._write(self._store.drop, order.lease)
+        elif isinstance(order, orders.EvictDataset):
+            _if_possible(self._store.evict, order.sha256)  # before anything fetches it again
         elif isinstance(order, orders.SaveLearned):
-            _if_possible(lambda: self._store.record_learned(self._state.remembered))
+            self._write(self._store.record_learned, deepcopy(self._state.remembered))
+        elif isinstance(order, orders.ProbeGpus):
+            self._machine.probe_gpus()
         else:
             self._exit = order
 
     def _show(self) -> None:
-        current = status.describe(self._state, self._membership.url, self._pool.pids())
+        current = status.describe(self._state, self._url, self._pool.pids())
         if current != self._shown:
-            if current.reason and (self._shown is None or current.reason != self._shown.reason):
-                log.info("%s", current.reason)
-            _if_possible(lambda: status.write_status(self._home, current))
+            self._journal.note_changes(self._shown, current)
+            self._write(status.write_status, self._home, current)
             self._shown = current
 
+    def _write(self, write: Callable[..., None], *arguments: object) -> None:
+        self._scribe.submit(_if_possible, write, *arguments)
 
-def _if_possible(write: Callable[[], None]) -> None:
+
+def _if_possible(write: Callable[..., None], *arguments: object) -> None:
     """For writes that no result depends on, and that a full disk must not turn into a crash."""
     try:
-        write()
+        write(*arguments)
     except OSError as error:
-        log.warning("A file can't be written: %s", error)
+        log.debug("A file can't be written: %s", error)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from client.machine.identity import machine_key
 from workunits.folders import USUAL_FOLDERS, cache_root, chosen_home
 
 PREFERENCES_NAME = "app_config.yaml"
@@ -11,12 +12,14 @@ PREFERENCES_NAME = "app_config.yaml"
 @dataclass(frozen=True)
 class Home:
     preferences: Path
-    state: Path  # membership, units and what was learned
-    cache: Path  # what can be fetched or worked out again
+    shared: Path  # what all machines with this home share: the server that was joined
+    state: Path  # this machine's own: its token, units, datasets, log, and what it has learned
+    cache: Path  # what can be worked out again
 
     @classmethod
     def find(cls, preferences: Path | None = None) -> "Home":
         """Under `MLCRUNCH_HOME` if that is set, or else in the platform's usual folders."""
         root = chosen_home()
         usual = (root or USUAL_FOLDERS.user_config_path) / PREFERENCES_NAME
-        return cls(preferences or usual, root or USUAL_FOLDERS.user_state_path, cache_root())
+        shared = root or USUAL_FOLDERS.user_state_path
+        return cls(preferences or usual, shared, shared / "hosts" / machine_key(), cache_root())

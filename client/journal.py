@@ -1,30 +1,63 @@
-"""The daemon's log: a line for each event that a volunteer might care about."""
+"""The daemon's log: a line for each thing that a volunteer might care about."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from logging.handlers import RotatingFileHandler
 
 from client.decide import events
 from client.decide.state import HostState
+from client.home import Home
 from client.pipeline import protocol
+from client.status import Status
 
 log = logging.getLogger(__name__)
 
+LOG_BYTES, OLD_LOGS = 1_000_000, 3
 
-def narrate(state: HostState, event: events.Event) -> None:
-    """Call this before the event has changed the state."""
-    match event:
-        case events.LeaseGranted(lease, grant):
-            log.info("Unit %.8s: %d runs of sweep %s.", lease, grant.runs, grant.sweep)
-        case events.UnitFound(lease, grant):
-            log.info(
-                "Unit %.8s: going on with %d runs of sweep %s.", lease, grant.runs, grant.sweep
-            )
-        case events.ReportDelivered(lease):
-            log.info("Unit %.8s: reported.", lease)
-        case events.FetchFailed(lease, fault):
-            log.warning("Unit %.8s can't be fetched: %s", lease, fault.message)
-        case events.TransferFailed(problem) if state.trouble is None:
-            log.warning("%s Trying again.", problem)
-        case events.PipelineExited(pipeline, how) if not state.pipelines[pipeline].stopping:
-            log.warning("A pipeline %s.", how)
-        case events.PipelineSpoke(pipeline, protocol.DeviceUnusable(problem=problem)):
-            log.warning("%s: %s", state.devices[state.pipelines[pipeline].device].name, problem)
+
+class _QuietFile(RotatingFileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:  # noqa: N802
+        """A full disk is reported as the reason for a pause, not with a traceback a line."""
+
+
+class Journal:
+    def __init__(self, home: Home) -> None:
+        self._path = home.state / "daemon.log"
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        file = _QuietFile(self._path, "a", LOG_BYTES, OLD_LOGS, encoding="utf-8", delay=True)
+        file.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        logging.getLogger().addHandler(file)
+        try:
+            yield
+        finally:
+            logging.getLogger().removeHandler(file)
+
+    def narrate(self, state: HostState, event: events.Event) -> None:
+        """Call this before the event has changed the state."""
+        match event:
+            case events.LeaseGranted(lease, grant) | events.UnitFound(lease, grant):
+                log.info("Unit %.8s: %d runs of sweep %s.", lease, grant.runs, grant.sweep)
+            case events.ReportDelivered(lease, receipt):
+                log.info("Unit %.8s: %s.", lease, "being audited" if receipt.keep else "reported")
+            case events.FetchFailed(lease, fault):
+                log.warning("Unit %.8s can't be fetched: %s", lease, fault.message)
+            case events.TransferFailed(problem) if state.trouble is None:
+                log.warning("%s Trying again.", problem)
+            case events.PipelineExited(pipeline, how) if not state.pipelines[pipeline].stopping:
+                log.warning("A pipeline %s.", how)
+            case events.PipelineSpoke(_, protocol.Parked(cause="memory")):
+                log.warning("A pipeline ran out of memory. Its unit goes on with less.")
+            case events.PreferencesRead(error=None) if state.readings is not None:
+                log.info("The preferences have been read again.")
+
+    def note_changes(self, before: Status | None, after: Status) -> None:
+        """Each warning and reason is logged once, when it appears."""
+        for warning in after.warnings:
+            if before is None or warning not in before.warnings:
+                log.warning("%s", warning)
+        reasons = [status and status.reason and status.reason.split(", for ")[0] for status in (before, after)]
+        if after.reason and reasons[0] != reasons[1] and after.reason != after.trouble:
+            log.info("%s", after.reason)

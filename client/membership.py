@@ -7,43 +7,78 @@ from contextlib import closing
 from pydantic import BaseModel
 
 from client.home import Home
-from client.store import Store, read_record, write_record
+from client.records import read_record, write_record
+from client.store import Store
 from workunits.errors import InputError
 from workunits.formats.header import Format
-from workunits.wire.messages import Joined, JoinRequest
-from workunits.wire.transport import Transport, check_url
+from workunits.wire.address import split_address
+from workunits.wire.messages import Joined, JoinRequest, printable
+from workunits.wire.transport import Transport
+
+NOT_JOINED = "This host has joined no server. Use `mlcrunch join URL --invite CODE`."
+
+
+class _Project(BaseModel, frozen=True):
+    """Kept for the whole home, so that each machine with that home can join by itself."""
+
+    address: str
+    invite: str
 
 
 class Membership(BaseModel, frozen=True):
-    url: str
+    address: str
     token: str
+    confirmed: bool = True
+
+    @property
+    def url(self) -> str:
+        return split_address(self.address)[0]
 
 
+_PROJECT = Format("project", 1, _Project)
 _MEMBERSHIP = Format("membership", 1, Membership)
 
 
 def read_membership(home: Home) -> Membership | None:
-    return read_record(home.state / "membership.json", _MEMBERSHIP)
+    membership = read_record(home.state / "membership.json", _MEMBERSHIP)
+    return membership if membership and membership.confirmed else None
 
 
-def join(home: Home, url: str, invite: str, *, moved: bool = False) -> Membership:
+def joined_url(home: Home) -> str | None:
+    known = read_membership(home) or read_record(home.shared / "project.json", _PROJECT)
+    return split_address(known.address)[0] if known else None
+
+
+def require_membership(home: Home) -> Membership:
+    if membership := read_membership(home):
+        return membership
+    if (project := read_record(home.shared / "project.json", _PROJECT)) is None:
+        raise InputError(NOT_JOINED)
+    return join(home, project.address, project.invite)
+
+
+def join(home: Home, address: str, invite: str, *, moved: bool = False) -> Membership:
     """Become a host of a server; joining it again changes nothing.
 
-    A token is only ever sent to the address that it was made for, unless the caller knows that
-    the same server has `moved`.
+    A token is only ever sent to the URL that it was made for, unless the caller knows that the
+    same server has `moved`. It is on the disk first, so that a retry uses up no second invite.
     """
-    url, before, store = check_url(url), read_membership(home), Store(home)
-    same = before is not None and (moved or before.url == url)
+    url, store, path = split_address(address)[0], Store(home), home.state / "membership.json"
     with store.claim():
+        before = read_record(path, _MEMBERSHIP)
+        same = before is not None and (moved or before.url == url)
         if before is not None and not same and store.held():
             raise InputError(
-                f"This host still holds work from {before.url}. Finish that with "
-                "`mlcrunch run --until-idle`, or set MLCRUNCH_HOME to another folder."
+                f"This host still holds work from {before.url}. Hand that back with "
+                "`mlcrunch leave`, or set MLCRUNCH_HOME to another folder."
             )
         token = before.token if before and same else secrets.token_hex(20)
-        request = JoinRequest(invite=invite.strip()[:200], token=token, name=socket.gethostname())
-        with closing(Transport(url, patience_seconds=5)) as transport:
-            transport.call("POST", "/v1/hosts", Joined, request)
-        membership = Membership(url=url, token=token)
-        write_record(home.state / "membership.json", _MEMBERSHIP, membership)
+        membership = Membership(address=address.strip(), token=token)
+        if before is None or not before.confirmed:
+            write_record(path, _MEMBERSHIP, membership.model_copy(update={"confirmed": False}))
+        invite, name = printable(invite.strip()[:200]), socket.gethostname()[:200]
+        with closing(Transport(address, patience_seconds=5, reply_bytes=10_000)) as transport:
+            transport.call("POST", "/v1/hosts", Joined, JoinRequest(invite=invite, token=token, name=name))
+        write_record(path, _MEMBERSHIP, membership)
+        write_record(home.shared / "project.json", _PROJECT, _Project(address=membership.address, invite=invite))
     return membership

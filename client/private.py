@@ -17,7 +17,7 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
     given = json.load(sys.stdin)
     usual = Home.find()
-    home = Home(usual.preferences, Path(given["folder"]), usual.cache)
+    home = Home(usual.preferences, Path(given["folder"]), Path(given["folder"]), usual.cache)
     try:
         membership = join(home, given["url"], given["invite"], moved=True)
         Daemon(home, membership, on_demand=True, engine=given["engine"]).run()

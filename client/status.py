@@ -1,21 +1,28 @@
 """What the daemon is doing and why, as a file that `mlcrunch status` reads."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from pydantic import BaseModel
 
+from client.controls import read_controls
+from client.decide import fetching, rules
 from client.decide.state import Device, HostState, Pipeline, UnitStage
 from client.home import Home
-from client.membership import read_membership
-from client.store import Store, read_record, write_record
+from client.membership import NOT_JOINED, joined_url
+from client.preferences.settings import Setting, settings_in_force
+from client.records import read_record, write_record
+from client.store import Store
 from workunits.formats.header import Format
+from workunits.wire.messages import Standing
 
 
 class PipelineStatus(BaseModel):
     pid: int | None
+    state: str  # starting, training, proving, parked, suspended or stopping
     sweep: str | None = None
     runs: int = 0
     progress: float = 0.0  # 0 to 1
+    seconds_left: float | None = None
     engine: str | None = None
     steps_per_second: float | None = None
 
@@ -29,6 +36,9 @@ class DeviceStatus(BaseModel):
     ceiling_why: str
     steps_per_second: float  # now
     throughputs: dict[int, float]  # steps a second, at each count that has been measured
+    load: float = 1.0  # the share of each second in which it is let compute
+    temperature: float | None = None
+    watts: float | None = None
     pipelines: list[PipelineStatus]
 
 
@@ -36,9 +46,14 @@ class Status(BaseModel):
     running: bool
     server: str | None
     reason: str | None = None  # why nothing is training
-    trouble: str | None = None
+    trouble: str | None = None  # with the server
+    warnings: list[str] = []
+    in_use: bool | None = None
+    idle_signal: str | None = None
+    standing: Standing = Standing()
     units: dict[UnitStage, int] = {}
     devices: list[DeviceStatus] = []
+    settings: dict[str, Setting] = {}  # those in force that aren't at their defaults
 
 
 _STATUS = Format("status", 1, Status)
@@ -48,51 +63,92 @@ def write_status(home: Home, status: Status) -> None:
     write_record(home.state / "status.json", _STATUS, status, durable=False)
 
 
+def last_standing(home: Home) -> Standing:
+    status = read_record(home.state / "status.json", _STATUS)
+    return status.standing if status and status.server == joined_url(home) else Standing()
+
+
 def read_status(home: Home) -> Status:
     """The running daemon's status; or, if there is none, what the last one had measured."""
-    membership = read_membership(home)
-    if membership is None:
-        reason = "This host has joined no server. Use `mlcrunch join URL --invite CODE`."
-        return Status(running=False, server=None, reason=reason)
+    if (server := joined_url(home)) is None:
+        return Status(running=False, server=None, reason=NOT_JOINED)
     status = read_record(home.state / "status.json", _STATUS)
     if Store(home).is_claimed():
-        return status or Status(running=True, server=membership.url, reason="It is starting.")
-    stopped = {"pipelines": [], "steps_per_second": 0.0}
+        return status or Status(running=True, server=server, reason="It is starting.")
+    stopped = {"pipelines": [], "steps_per_second": 0.0, "temperature": None, "watts": None}
+    paused = " Work is paused, too: see `mlcrunch resume`." if read_controls(home).pauses else ""
     return Status(
         running=False,
-        server=membership.url,
-        reason="The daemon is not running. Start it with `mlcrunch run`.",
+        server=server,
+        reason=f"The daemon is not running. Start it with `mlcrunch run`.{paused}",
+        warnings=status.warnings if status else [],
+        standing=last_standing(home),
         devices=[device.model_copy(update=stopped) for device in status.devices] if status else [],
     )
 
 
 def describe(state: HostState, server: str, pids: Mapping[int, int]) -> Status:
-    stages = [unit.stage for unit in state.units.values()]
+    stages, readings = [unit.stage for unit in state.units.values()], state.readings
+    settings = settings_in_force(state.loaded, state.standing.utilization_factor)
     return Status(
         running=True,
         server=server,
-        reason=_reason(state),
+        reason=reason(state),
         trouble=state.trouble,
+        warnings=list(_warnings(state)),
+        in_use=rules.in_use(state, readings) if readings else None,
+        idle_signal=readings.presence.signal if readings else None,
+        standing=state.standing,
         units={stage: stages.count(stage) for stage in UnitStage},
         devices=[_device(state, device, pids) for device in state.devices.values()],
+        settings={key: setting for key, setting in settings.items() if setting.origin != "default"},
     )
 
 
-def _reason(state: HostState) -> str | None:
-    devices = state.devices.values()
-    if any(pipeline.working for pipeline in state.pipelines.values()):
+def reason(state: HostState) -> str | None:
+    """One plain reason why nothing is training; None if something is."""
+    if any(pipeline.working and pipeline.duty for pipeline in state.pipelines.values()):
         return None
+    return next(_reasons(state), "It is asking for work.")
+
+
+def _reasons(state: HostState) -> Iterator[str]:
+    devices, stages = state.devices.values(), {unit.stage for unit in state.units.values()}
     if state.stopping:
-        return "It is stopping."
+        yield "It is stopping."
     if state.total_count == 0:
-        return "No device may train. " + "; ".join(f"{d.name}: {d.ceiling.why}" for d in devices)
+        whys = {device.ceiling.why for device in devices}
+        listed = "; ".join(f"{device.name}: {device.ceiling.why}" for device in devices)
+        yield f"Nothing may train: {whys.pop() if len(whys) == 1 else listed}".rstrip(".") + "."
+    if any(pipeline.working for pipeline in state.pipelines.values()):
+        yield "The card is cooling down (gpu.max_temperature)."
     if state.trouble:
-        return state.trouble
-    if any(unit.stage == UnitStage.FETCHING for unit in state.units.values()):
-        return "Work is being downloaded."
-    if fault := next((device.last_fault for device in devices if device.last_fault), None):
-        return f"It waits before asking for more work, since the last failed: {fault}"
-    return "It is asking for work." if state.server_has_work else "The server has no work."
+        yield state.trouble
+    if UnitStage.FETCHING in stages:
+        yield "Work is being downloaded."
+    if fetching.finishing(state):
+        yield "It takes no new work, after `mlcrunch finish`. Undo that with `mlcrunch resume`."
+    if fetching.uploads_lag(state):
+        yield "Results must be uploaded before more work is fetched."
+    for device in devices:
+        if device.last_fault:
+            yield f"It waits before asking for more work, since the last failed: {device.last_fault}"
+    if state.denial:
+        yield state.denial.reason or "The server has no work."
+
+
+def _warnings(state: HostState) -> Iterator[str]:
+    if state.failure:
+        yield state.failure
+    if state.preferences_error:
+        yield f"{state.preferences_error} The last good preferences stay in force."
+    if state.readings and state.readings.driver_problem:
+        yield f"No GPU can be used: {state.readings.driver_problem}"
+    for device in state.devices.values():
+        if device.unusable and not (state.readings and state.readings.driver_problem):
+            yield f"{device.name} can't be used: {device.unusable}"
+        if device.mps_problem and device.settings.mps:
+            yield f"{device.name} runs without MPS: {device.mps_problem}."
 
 
 def _device(state: HostState, device: Device, pids: Mapping[int, int]) -> DeviceStatus:
@@ -105,16 +161,21 @@ def _device(state: HostState, device: Device, pids: Mapping[int, int]) -> Device
         why=_why(device),
         ceiling=device.ceiling.count,
         ceiling_why=device.ceiling.why,
-        steps_per_second=sum(pipeline.steps_per_second or 0.0 for pipeline in pipelines),
+        steps_per_second=sum(p.steps_per_second or 0.0 for p in pipelines if p.duty),
         throughputs={count: point.throughput for count, point in curve},
+        load=device.duty,
+        temperature=device.reading.temperature if device.reading else None,
+        watts=round(device.reading.watts) if device.reading and device.reading.watts else None,
         pipelines=[_pipeline(pipeline, pids.get(pipeline.id)) for pipeline in pipelines],
     )
 
 
 def _why(device: Device) -> str:
-    if device.ceiling.count <= 1:
-        return f"the ceiling allows no more: {device.ceiling.why}"
-    if not device.tune:
+    if device.ceiling.count == 0:
+        return device.ceiling.why
+    if device.ceiling.count == 1:
+        return "the ceiling allows no more"
+    if not device.settings.tune:
         return "gpu.tune is off, so it runs the ceiling"
     if device.family is None:
         return "the ceiling, until there is work to measure"
@@ -123,12 +184,20 @@ def _why(device: Device) -> str:
 
 def _pipeline(pipeline: Pipeline, pid: int | None) -> PipelineStatus:
     if (unit := pipeline.unit) is None:
-        return PipelineStatus(pid=pid)
+        return PipelineStatus(pid=pid, state="stopping" if pipeline.stopping else "parked")
+    states = {
+        "suspended": pipeline.duty == 0,
+        "stopping": not pipeline.working,
+        "proving": bool(unit.challenges),
+        "starting": not pipeline.warm,
+    }
     return PipelineStatus(
         pid=pid,
+        state=next((name for name, holds in states.items() if holds), "training"),
         sweep=unit.grant.sweep,
         runs=unit.grant.runs,
-        progress=unit.steps_done / max(1, unit.grant.steps),
+        progress=min(1.0, unit.steps_done / unit.grant.steps),
+        seconds_left=fetching.seconds_left(pipeline),
         engine=pipeline.engine,
         steps_per_second=pipeline.steps_per_second,
     )

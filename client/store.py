@@ -7,14 +7,14 @@ A unit's folder is named by its lease, and what it contains says how far the uni
     unit.h5        its files have been fetched
     checkpoint     some of it has been trained
     report.json    it has ended, and must be reported
+    proof          it is being audited
 """
 
-import logging
 import secrets
 import shutil
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,12 +24,12 @@ from pydantic import BaseModel
 from client.decide.events import UnitFound
 from client.decide.tuning import Learned
 from client.home import Home
-from workunits.errors import FormatError, InputError
-from workunits.files import remove_drafts, write_whole
-from workunits.formats.header import BodyT, Format, NewerFormatError
+from client.records import read_record, write_record
+from workunits.errors import InputError
+from workunits.files import remove_drafts
+from workunits.formats.header import Format
 from workunits.wire.messages import Fault, Grant
 
-log = logging.getLogger(__name__)
 
 
 class _Granted(BaseModel):
@@ -62,8 +62,13 @@ class UnitFolder:
     def checkpoint(self) -> Path:
         return self.path / "checkpoint.safetensors"
 
+    @property
+    def proof(self) -> Path:
+        return self.path / "proof.safetensors"
+
     def record_grant(self, grant: Grant, device: str) -> None:
-        write_record(self.path / "grant.json", _GRANT, _Granted(grant=grant, device=device))
+        if (granted := _Granted(grant=grant, device=device)) != self.granted():
+            write_record(self.path / "grant.json", _GRANT, granted)
 
     def granted(self) -> _Granted | None:
         return read_record(self.path / "grant.json", _GRANT)
@@ -72,7 +77,8 @@ class UnitFolder:
         """Mark the unit as ended. Returns the fault that was recorded first."""
         if (ending := self.ending()) is not None:
             return ending.fault
-        write_record(self.path / "report.json", _ENDING, _Ending(fault=fault))
+        with suppress(OSError):  # On a full disk, reporting is what makes room.
+            write_record(self.path / "report.json", _ENDING, _Ending(fault=fault))
         return fault
 
     def ending(self) -> _Ending | None:
@@ -81,16 +87,17 @@ class UnitFolder:
 
 class Store:
     def __init__(self, home: Home) -> None:
+        self.home, self.cache = home, home.cache
         self._state, self._units = home.state, home.state / "units"
         self._datasets = home.state / "datasets"
         self._listing = threading.Lock()  # A folder dropped in mid-search would look unused.
 
     @contextmanager
-    def claim(self) -> Iterator[None]:
+    def claim(self, wait_seconds: float = 2) -> Iterator[None]:
         """Be the one daemon of this home, and clear what the last one left half done."""
         try:
             self._state.mkdir(0o700, parents=True, exist_ok=True)
-            claimed = self._lock().acquire(timeout=2)
+            claimed = self._lock().acquire(timeout=wait_seconds)
         except Timeout:
             raise InputError(
                 f"Another daemon is using {self._state}. Stop it, or set MLCRUNCH_HOME."
@@ -102,7 +109,7 @@ class Store:
                 folder.mkdir(exist_ok=True)
             for dropped in self._units.glob("*.dropped"):
                 shutil.rmtree(dropped, ignore_errors=True)
-            for folder in (self._state, *self._units.iterdir()):
+            for folder in (self._state, self._datasets, *self._units.iterdir()):
                 remove_drafts(folder)
             yield
 
@@ -126,19 +133,39 @@ class Store:
         starts = {sha256: self._units / lease / sha256 for sha256 in grant.starts}
         return {grant.dataset: self._datasets / grant.dataset, **starts}
 
+    def cached_datasets(self) -> dict[str, int]:
+        """Their sizes, partial downloads included, the least lately used first."""
+        found = []
+        for path in self._datasets.glob("[0-9a-f]" * 64 + "*"):
+            with suppress(OSError):
+                found.append(((stat := path.stat()).st_mtime, path.name[:64], stat.st_size))
+        return {name: size for _, name, size in sorted(found)}
+
+    def evict(self, sha256: str) -> None:
+        for path in self._datasets.glob(f"{sha256}*"):
+            path.unlink(missing_ok=True)
+
     def lease_to_ask_for(self) -> str:
         """An id on the disk before it is on the wire, so that no grant is ever lost."""
         with self._listing:
             for folder in self._folders():
                 if folder.granted() is None:
-                    return folder.path.name
+                    if not any(folder.path.glob("[!.]*")):
+                        return folder.path.name
+                    shutil.rmtree(folder.path)  # Its grant is damaged; the lease will expire.
         lease = secrets.token_hex(16)
         (self._units / lease).mkdir()
         return lease
 
     def held(self) -> list[UnitFound]:
         return [
-            UnitFound(folder.path.name, granted.grant, granted.device, folder.ending() is not None)
+            UnitFound(
+                folder.path.name,
+                granted.grant,
+                granted.device,
+                ended=folder.ending() is not None,
+                begun=folder.checkpoint.exists(),
+            )
             for folder in self._folders()
             if (granted := folder.granted())
         ]
@@ -158,20 +185,3 @@ class Store:
 
     def record_learned(self, devices: dict[str, Learned]) -> None:
         write_record(self._state / "learned.json", _LEARNED, _Devices(devices=devices))
-
-
-def write_record(path: Path, form: Format[BodyT], body: BodyT, *, durable: bool = True) -> None:
-    write_whole(path, form.encode(body).encode(), private=True, durable=durable)
-
-
-def read_record(path: Path, form: Format[BodyT]) -> BodyT | None:
-    """None if the file is missing or damaged: all records can be made again."""
-    try:
-        return form.decode(path.read_bytes(), path)
-    except FileNotFoundError:
-        return None
-    except NewerFormatError:
-        raise
-    except FormatError as error:
-        log.warning("%s It is passed over.", error)
-        return None

@@ -9,32 +9,57 @@ import logging
 import math
 import threading
 import time
-from collections import defaultdict
 from collections.abc import Callable
 from contextlib import closing
+from pathlib import Path
 from typing import assert_never
+from weakref import WeakValueDictionary
 
+from client.bandwidth import Bandwidth
 from client.decide import events, orders
 from client.membership import Membership
 from client.store import Store
 from workunits.files import write_whole
-from workunits.wire.messages import Fault, Grant, HeartbeatReply, Receipt, Report
-from workunits.wire.transport import CorruptError, RefusedError, Transport
+from workunits.wire import messages
+from workunits.wire.messages import Denial, Fault, Receipt
+from workunits.wire.transport import (
+    CorruptError,
+    Meter,
+    RefusedError,
+    Transport,
+    UnavailableError,
+    unmetered,
+)
 
 log = logging.getLogger(__name__)
 
+STALL_SECONDS = 90.0  # without a new byte, after which a download's unit goes back
 _DISK_PAUSE_SECONDS = 5.0
 _REFUSAL_PAUSE_SECONDS = 60.0
+_REPLY_BYTES = 4_000_000  # The largest is a unit.
 
 _Exchange = Callable[[Transport], events.TransferEvent]
+
+
+def send_report(
+    transport: Transport, store: Store, lease: str, fault: Fault | None, meter: Meter = unmetered
+) -> Receipt:
+    folder = store.unit(lease)
+    fault, states = folder.record_ending(fault), None
+    if folder.checkpoint.exists():
+        states = transport.upload(folder.checkpoint, {"lease": lease}, meter)
+    report = messages.Report(states=states, fault=fault)
+    return transport.call("PUT", f"/v1/leases/{lease}/report", Receipt, report)
 
 
 class Transfers:
     def __init__(
         self, membership: Membership, store: Store, post: Callable[[events.Event], None]
     ) -> None:
+        self.down, self.up = Bandwidth(), Bandwidth()
         self._membership, self._store, self._post = membership, store, post
-        self._downloading: dict[str, threading.Lock] = defaultdict(threading.Lock)
+        self._downloading: WeakValueDictionary[Path, _Download] = WeakValueDictionary()
+        self._lock = threading.Lock()
 
     def carry_out(self, order: orders.TransferOrder) -> None:
         match order:
@@ -42,18 +67,26 @@ class Transfers:
                 exchange = functools.partial(self._lease, order)
             case orders.FetchUnit():
                 exchange = functools.partial(self._fetch, order)
-            case orders.ReportUnit():
-                exchange = functools.partial(self._report, order)
+            case orders.ReportUnit() | orders.SendProof():
+                exchange = functools.partial(self._deliver, order)
             case orders.SendHeartbeat():
                 exchange = functools.partial(self._beat, order)
             case _:
                 assert_never(order)
         threading.Thread(target=self._persist, args=(exchange,), daemon=True).start()
 
+    def _connect(self, patience_seconds: float) -> closing[Transport]:
+        transport = Transport(
+            self._membership.address,
+            self._membership.token,
+            patience_seconds=patience_seconds,
+            reply_bytes=_REPLY_BYTES,
+            on_retry=self._complain,
+        )
+        return closing(transport)
+
     def _persist(self, exchange: _Exchange) -> None:
-        url, token = self._membership.url, self._membership.token
-        transport = Transport(url, token, patience_seconds=math.inf, on_retry=self._complain)
-        with closing(transport):
+        with self._connect(math.inf) as transport:
             while (event := self._attempt(exchange, transport)) is None:
                 pass
         self._post(event)
@@ -79,38 +112,70 @@ class Transfers:
 
     def _lease(self, order: orders.RequestLease, transport: Transport) -> events.TransferEvent:
         lease = self._store.lease_to_ask_for()
-        reply = transport.poll(f"/v1/leases/{lease}", Grant, order.request)
-        if not isinstance(reply, Grant):
-            return events.LeaseDenied(reply)
-        self._store.unit(lease).record_grant(reply, order.device)
-        return events.LeaseGranted(lease, reply)
+        reply = transport.call("PUT", f"/v1/leases/{lease}", messages.LeaseReply, order.request)
+        if reply.grant is None:
+            return events.LeaseDenied(reply.denial or Denial(retry_seconds=60))
+        self._store.unit(lease).record_grant(reply.grant, order.device)
+        return events.LeaseGranted(lease, reply.grant)
 
     def _fetch(self, order: orders.FetchUnit, transport: Transport) -> events.TransferEvent:
+        sizes = {order.grant.dataset: order.grant.dataset_bytes, **order.grant.starts}
         try:
-            for sha256, path in self._store.blobs(order.lease, order.grant).items():
-                with self._downloading[sha256]:
-                    if not path.exists():
-                        transport.download(sha256, path)
             if not (unit := self._store.unit(order.lease).unit).exists():
                 write_whole(unit, transport.fetch(f"/v1/leases/{order.lease}/unit"))
-        except (CorruptError, RefusedError) as error:
+            for sha256, path in self._store.blobs(order.lease, order.grant).items():
+                self._download(sha256, path, sizes[sha256])
+        except (CorruptError, RefusedError, UnavailableError) as error:
             return events.FetchFailed(order.lease, Fault.of("network", str(error)))
         return events.UnitFetched(order.lease)
 
-    def _report(self, order: orders.ReportUnit, transport: Transport) -> events.TransferEvent:
-        folder = self._store.unit(order.lease)
-        fault, states = folder.record_ending(order.fault), None
+    def _download(self, sha256: str, path: Path, size: int) -> None:
+        """Units that wait for one file share its download, and its failure."""
+        with self._lock:
+            shared = self._downloading.setdefault(path, _Download(self.down))
+        with shared.lock, self._connect(STALL_SECONDS) as transport:
+            while not path.exists():
+                if shared.failure:
+                    raise shared.failure
+                before = shared.received
+                try:
+                    transport.download(sha256, path, size, shared.take)
+                except UnavailableError as error:
+                    shared.failure = error if shared.received == before else None
+            path.touch()  # Eviction takes the least lately used.
+
+    def _deliver(
+        self, order: orders.ReportUnit | orders.SendProof, transport: Transport
+    ) -> events.TransferEvent:
         try:
-            if folder.checkpoint.exists():
-                states = transport.upload(folder.checkpoint, {"lease": order.lease})
-            report = Report(states=states, fault=fault)
-            transport.call("PUT", f"/v1/leases/{order.lease}/report", Receipt, report)
+            if isinstance(order, orders.SendProof):
+                receipt = self._send_proof(order, transport)
+            else:
+                receipt = send_report(transport, self._store, order.lease, order.fault, self.up.take)
         except RefusedError as refusal:
             if refusal.status == 401:
                 raise
             log.warning("The server refused the report of unit %s: %s", order.lease[:8], refusal)
-        return events.ReportDelivered(order.lease)
+            receipt = Receipt(accepted=0)
+        return events.ReportDelivered(order.lease, receipt)
+
+    def _send_proof(self, order: orders.SendProof, transport: Transport) -> Receipt:
+        path, states = self._store.unit(order.lease).proof, None
+        if order.made and path.exists():
+            states = transport.upload(path, {"lease": order.lease}, self.up.take)
+        proof = messages.Proof(challenges=[c.id for c in order.challenges], states=states)
+        return transport.call("PUT", f"/v1/leases/{order.lease}/proof", Receipt, proof)
 
     def _beat(self, order: orders.SendHeartbeat, transport: Transport) -> events.TransferEvent:
-        reply = transport.call("POST", "/v1/heartbeat", HeartbeatReply, order.beat)
+        reply = transport.call("POST", "/v1/heartbeat", messages.HeartbeatReply, order.beat)
         return events.HeartbeatAnswered(reply)
+
+
+class _Download:
+    def __init__(self, bandwidth: Bandwidth) -> None:
+        self.lock, self.received, self._bandwidth = threading.Lock(), 0, bandwidth
+        self.failure: UnavailableError | None = None
+
+    def take(self, count: int) -> None:
+        self.received += count
+        self._bandwidth.take(count)

@@ -35,8 +35,20 @@ def start_child(
     `-P` keeps a user's own client.py off the path. The child's own session keeps Ctrl-C from
     reaching it, so that the parent can stop it in good order.
     """
+    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
+    return start_program(command, environment=environment, stdin=stdin, stdout=stdout, stderr=stderr)
+
+
+def start_program(
+    command: list[str],
+    *,
+    environment: Mapping[str, str] | None = None,
+    stdin: Stream = subprocess.DEVNULL,
+    stdout: Stream = None,
+    stderr: Stream = None,
+) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", module, *map(str, arguments)],
+        command,
         env={
             **os.environ,
             **_ONE_THREAD,
@@ -80,6 +92,15 @@ def stop_child(child: subprocess.Popen[bytes], *, grace_seconds: float) -> None:
     except subprocess.TimeoutExpired:
         child.kill()
         child.wait()
+
+
+def family_of(pid: int) -> list[psutil.Process]:
+    """A process and all its descendants, or none if it has gone."""
+    try:
+        process = psutil.Process(pid)
+        return [process, *process.children(recursive=True)]
+    except psutil.Error:
+        return []
 
 
 def describe_exit(status: int) -> str:

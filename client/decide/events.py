@@ -4,12 +4,19 @@ from dataclasses import dataclass
 
 from client.decide.readings import Readings
 from client.pipeline.protocol import Note
-from workunits.wire.messages import Fault, Grant, HeartbeatReply
+from client.preferences import Loaded
+from workunits.wire.messages import Denial, Fault, Grant, HeartbeatReply, Receipt
 
 
 @dataclass(frozen=True)
 class HostRead:
     readings: Readings
+
+
+@dataclass(frozen=True)
+class PreferencesRead:
+    loaded: Loaded | None  # None if the file is wrong
+    error: str | None = None
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,7 @@ class UnitFound:
     grant: Grant
     device: str
     ended: bool
+    begun: bool = False
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class LeaseGranted:
 
 @dataclass(frozen=True)
 class LeaseDenied:
-    retry_seconds: float
+    denial: Denial
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,10 @@ class FetchFailed:
 
 @dataclass(frozen=True)
 class ReportDelivered:
+    """Or a proof."""
+
     lease: str
+    receipt: Receipt
 
 
 @dataclass(frozen=True)
@@ -78,15 +89,14 @@ class PipelineExited:
     how: str
 
 
+@dataclass(frozen=True)
+class MpsFailed:
+    device: str
+    problem: str
+
+
 TransferEvent = (
     LeaseGranted | LeaseDenied | UnitFetched | FetchFailed | ReportDelivered | HeartbeatAnswered
 )
-Event = (
-    HostRead
-    | StopRequested
-    | UnitFound
-    | TransferEvent
-    | TransferFailed
-    | PipelineSpoke
-    | PipelineExited
-)
+HostEvent = HostRead | PreferencesRead | StopRequested | MpsFailed
+Event = HostEvent | UnitFound | TransferEvent | TransferFailed | PipelineSpoke | PipelineExited

@@ -21,6 +21,8 @@ class Tally:
 class Window:
     count: int
     began: float
+    family: str = ""
+    duty: float = 1.0  # the share of its time in which the device was let compute
     shapes: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
 
     def add(self, shape: str, steps: int, seconds: float) -> None:
@@ -35,6 +37,7 @@ def throughput(window: Window, worth: dict[str, float], expected: float | None) 
     gave before, if it has been measured.
     """
     tallies = {shape: t for shape, t in window.shapes.items() if t.steps and t.seconds > 0}
+    pipelines = window.count / window.duty
     if not tallies:
         return None
     if not worth:
@@ -42,10 +45,10 @@ def throughput(window: Window, worth: dict[str, float], expected: float | None) 
     measured = None
     if known := [shape for shape in tallies if shape in worth]:
         steps = sum(tallies[shape].steps * worth[shape] for shape in known)
-        measured = window.count * steps / sum(tallies[shape].seconds for shape in known)
+        measured = pipelines * steps / sum(tallies[shape].seconds for shape in known)
     if level := measured or expected:
         for shape, tally in tallies.items():
-            worth.setdefault(shape, level / window.count * tally.seconds / tally.steps)
+            worth.setdefault(shape, level / pipelines * tally.seconds / tally.steps)
     while len(worth) > _MOST_SHAPES:
         del worth[next(iter(worth))]
     return measured

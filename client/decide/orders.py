@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from workunits.wire.messages import Fault, Grant, Heartbeat, LeaseRequest
+from workunits.wire.messages import Challenge, Fault, Grant, Heartbeat, LeaseRequest
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,10 @@ class ReportUnit:
 
 
 @dataclass(frozen=True)
-class DropUnit:
+class SendProof:
     lease: str
+    challenges: tuple[Challenge, ...]
+    made: bool
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,21 @@ class SendHeartbeat:
 class StartPipeline:
     pipeline: int
     device: str
+    capability: tuple[int, int] | None = None
+    mps_percent: int | None = None  # None is without MPS
 
 
 @dataclass(frozen=True)
 class TrainUnit:
+    """Or, given challenges, prove it."""
+
     pipeline: int
     lease: str
     grant: Grant
+    device: str
+    memory_bytes: int  # the most that it may take on the device
+    most_width: int | None = None
+    challenges: tuple[Challenge, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -62,8 +72,31 @@ class KillPipeline:
 
 
 @dataclass(frozen=True)
+class Throttle:
+    """Let it run for this share of each second. At 0 it is suspended."""
+
+    pipeline: int
+    duty: float
+
+
+@dataclass(frozen=True)
+class DropUnit:
+    lease: str
+
+
+@dataclass(frozen=True)
+class EvictDataset:
+    sha256: str
+
+
+@dataclass(frozen=True)
 class SaveLearned:
     pass
+
+
+@dataclass(frozen=True)
+class ProbeGpus:
+    """Look for them afresh."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +104,7 @@ class Exit:
     failure: str | None
 
 
-TransferOrder = RequestLease | FetchUnit | ReportUnit | SendHeartbeat
-PipelineOrder = StartPipeline | TrainUnit | ParkPipeline | StopPipeline | KillPipeline
-Order = TransferOrder | PipelineOrder | DropUnit | SaveLearned | Exit
+TransferOrder = RequestLease | FetchUnit | ReportUnit | SendProof | SendHeartbeat
+PipelineOrder = StartPipeline | TrainUnit | ParkPipeline | StopPipeline | KillPipeline | Throttle
+StoreOrder = DropUnit | EvictDataset | SaveLearned
+Order = TransferOrder | PipelineOrder | StoreOrder | ProbeGpus | Exit

@@ -1,17 +1,50 @@
 """What the daemon has observed of the host. A reading that can't be had is None."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 CPU = "cpu"  # the CPU's device id; a GPU's is its UUID
+ALL = "all"  # in place of a device's name
 
 
 @dataclass(frozen=True)
 class GpuReading:
+    """Of a card, or of one MIG instance."""
+
     uuid: str
     name: str
-    index: int  # as nvidia-smi counts
+    index: int  # the card's, as nvidia-smi counts
     total_bytes: int | None = None
     free_bytes: int | None = None
+    capability: tuple[int, int] | None = None
+    exclusive: bool = False  # its compute mode allows one process
+    temperature: float | None = None
+    watts: float | None = None
+    other_load: float | None = None  # the share that the volunteer's own programs use
+    problem: str | None = None  # why it can't be used, with the remedy
+
+
+@dataclass(frozen=True)
+class Presence:
+    """With no signal, a desktop counts as in use and a headless host as idle."""
+
+    idle_seconds: float | None = None
+    signal: str | None = None
+    desktop: bool = False
+
+
+@dataclass(frozen=True)
+class Pause:
+    until: float | None = None  # seconds since 1970; None is until `resume`
+    seconds: float | None = None  # its whole length, which bounds it if the clock jumps
+
+
+@dataclass(frozen=True)
+class Controls:
+    """What the volunteer has asked for by command."""
+
+    pauses: dict[str, Pause] = field(default_factory=dict)  # by device id, or ALL
+    finishing: bool = False
+    leaving: bool = False
 
 
 @dataclass(frozen=True)
@@ -20,3 +53,13 @@ class Readings:
     ram_total_bytes: int
     ram_available_bytes: int
     gpus: tuple[GpuReading, ...] = ()
+    driver_problem: str | None = None
+    presence: Presence = Presence()
+    on_battery: bool | None = None
+    other_load: float | None = None  # the share of the cores that the volunteer's programs use
+    programs: frozenset[str] = frozenset()  # those of the preferences that are running
+    disk_free_bytes: int | None = None
+    datasets: dict[str, int] = field(default_factory=dict)  # cached, with sizes; oldest first
+    controls: Controls = Controls()
+    wall_time: float = 0.0
+    week_minute: int = 0  # in local time, from Monday's start

@@ -1,38 +1,164 @@
 """The gateway to NVML. Each reading may be missing on its own."""
 
-from collections.abc import Callable
+import os
+import time
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import psutil
 import pynvml
 
 from client.decide.readings import GpuReading
+from client.machine.load import is_background
+
+_ERRORS = (pynvml.NVMLError, pynvml.NVMLLibraryMismatchError, UnicodeDecodeError)
+_NO_GPU = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+_REMEDIES = {
+    pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH: "the NVIDIA driver was upgraded. Reboot to use it.",
+    pynvml.NVML_ERROR_GPU_IS_LOST: "the card is lost. Check its power and cooling, and reboot.",
+    pynvml.NVML_ERROR_RESET_REQUIRED: "the card needs a reset. Reboot.",
+}
+_PROHIBITED = "its compute mode forbids work. Allow it with `nvidia-smi -c DEFAULT`."
+_SAMPLE_SECONDS = 2.0  # how far back processes' use of a card is looked at
 
 
-class Nvml:
-    def __init__(self) -> None:
-        # Handles are kept, since looking one up can fail while any card is lost.
-        self._cards: list[tuple[Any, str, str, int]] = []
-        try:
-            pynvml.nvmlInit()
-        except pynvml.NVMLError:
-            return
-        for index in range(_ask(pynvml.nvmlDeviceGetCount) or 0):
-            handle = _ask(pynvml.nvmlDeviceGetHandleByIndex, index)
-            if handle is not None and (uuid := _ask(pynvml.nvmlDeviceGetUUID, handle)):
-                name = _ask(pynvml.nvmlDeviceGetName, handle) or "NVIDIA GPU"
-                self._cards.append((handle, uuid, name, index))
-
-    def read(self) -> tuple[GpuReading, ...]:
-        readings = []
-        for handle, uuid, name, index in self._cards:
-            memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, handle)
-            total, free = (memory.total, memory.free) if memory else (None, None)
-            readings.append(GpuReading(uuid, name, index, total, free))
-        return tuple(readings)
+class _CardError(Exception):
+    pass
 
 
 def _ask(function: Callable[..., Any], *arguments: object) -> Any:
     try:
         return function(*arguments)
-    except (pynvml.NVMLError, UnicodeDecodeError):
+    except _ERRORS as error:
+        if remedy := _REMEDIES.get(getattr(error, "value", None)):
+            raise _CardError(remedy) from None
         return None
+
+
+@dataclass
+class _Device:
+    """Handles are kept, since looking one up can fail while any card is lost."""
+
+    known: GpuReading
+    handle: Any = None
+    card: Any = None  # the same, but for a MIG instance
+    strangers: set[int] = field(default_factory=set)
+
+
+class Nvml:
+    def __init__(self) -> None:
+        self.problem: str | None = None  # why no card can be seen, though there is a driver
+        self._devices: list[_Device] = []
+        self._open = False
+        self.probe()
+
+    def probe(self) -> None:
+        if self._open:
+            with suppress(*_ERRORS):
+                pynvml.nvmlShutdown()
+        self._devices, self._open, self.problem = [], False, None
+        try:
+            pynvml.nvmlInit()
+            self._open, count = True, pynvml.nvmlDeviceGetCount()
+        except _ERRORS as error:
+            if (code := getattr(error, "value", None)) not in _NO_GPU:
+                self.problem = _REMEDIES.get(code, f"NVML can't start ({error}). Try `nvidia-smi`.")
+            return
+        found = [device for index in range(count) for device in _devices_of(index)]
+        self._devices = _visible(found, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+    def read(self, own_pids: Collection[int] = ()) -> tuple[GpuReading, ...]:
+        for device in self._devices:
+            if device.handle is not None:
+                try:
+                    device.known = _read(device, own_pids)
+                except _CardError as error:
+                    device.known, device.handle = replace(device.known, problem=str(error)), None
+        return tuple(device.known for device in self._devices)
+
+
+def _devices_of(index: int) -> list[_Device]:
+    """A card, or its MIG instances. A card that can't be asked still gets its message."""
+    try:
+        card = _ask(pynvml.nvmlDeviceGetHandleByIndex, index)
+        if card is None or not (uuid := _ask(pynvml.nvmlDeviceGetUUID, card)):
+            raise _CardError("the card can't be opened. Check `nvidia-smi`, and your permissions.")
+        name = _ask(pynvml.nvmlDeviceGetName, card) or "NVIDIA GPU"
+        capability = _ask(pynvml.nvmlDeviceGetCudaComputeCapability, card)
+        known = GpuReading(uuid, name, index, capability=capability)
+        if (_ask(pynvml.nvmlDeviceGetMigMode, card) or [0])[0] != pynvml.NVML_DEVICE_MIG_ENABLE:
+            return [_Device(known, card, card)]
+        problem = "MIG is on, with no instance. Create one, or turn it off: `nvidia-smi -mig 0`."
+        return list(_instances(card, known)) or [_Device(replace(known, problem=problem))]
+    except _CardError as error:
+        return [_Device(GpuReading(f"GPU-#{index}", "NVIDIA GPU", index, problem=str(error)))]
+
+
+def _instances(card: Any, known: GpuReading) -> Iterator[_Device]:
+    for slot in range(_ask(pynvml.nvmlDeviceGetMaxMigDeviceCount, card) or 0):
+        handle = _ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, card, slot)  # or an empty slot
+        if handle is not None and (uuid := _ask(pynvml.nvmlDeviceGetUUID, handle)):
+            yield _Device(replace(known, uuid=uuid, name=f"{known.name}, MIG {slot}"), handle, card)
+
+
+def _visible(devices: list[_Device], setting: str | None) -> list[_Device]:
+    """NVML ignores the user's setting. As in CUDA, an entry that names nothing ends the list."""
+    if setting is None:
+        return devices
+    chosen: set[str] = set()
+    for entry in (part.strip() for part in setting.split(",")):
+        named = {
+            known.uuid
+            for known in (device.known for device in devices)
+            if entry == str(known.index) or (len(entry) > 4 and known.uuid.startswith(entry))
+        }
+        if not named:
+            break
+        chosen |= named
+    return [device for device in devices if device.known.uuid in chosen]
+
+
+def _read(device: _Device, own_pids: Collection[int]) -> GpuReading:
+    memory = _ask(pynvml.nvmlDeviceGetMemoryInfo, device.handle)
+    mode = _ask(pynvml.nvmlDeviceGetComputeMode, device.card)
+    milliwatts = _ask(pynvml.nvmlDeviceGetPowerUsage, device.card)
+    return replace(
+        device.known,
+        total_bytes=memory.total if memory else None,
+        free_bytes=memory.free if memory else None,
+        exclusive=mode == pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS,
+        temperature=_ask(pynvml.nvmlDeviceGetTemperature, device.card, pynvml.NVML_TEMPERATURE_GPU),
+        watts=None if milliwatts is None else milliwatts / 1000,
+        # MIG instances are isolated, and no game runs on one.
+        other_load=_other_load(device, own_pids) if device.handle is device.card else None,
+        problem=_PROHIBITED if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED else None,
+    )
+
+
+def _other_load(device: _Device, own_pids: Collection[int]) -> float | None:
+    """In a container NVML gives the host's process ids, and ours can't be told from others'.
+
+    So unless one of ours is among the card's processes, only those count that draw graphics, that
+    were there when we had no pipeline, or that can be seen from here.
+    """
+    since = int((time.time() - _SAMPLE_SECONDS) * 1e6)
+    samples = _ask(pynvml.nvmlDeviceGetProcessUtilization, device.card, since)
+    computing = _pids(pynvml.nvmlDeviceGetComputeRunningProcesses, device.card)
+    alone = len(own_pids) <= 1
+    if samples is None:
+        rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, device.card) if alone else None
+        return None if rates is None or any(map(is_background, computing)) else rates.gpu / 100
+    loads = {sample.pid: sample.smUtil / 100 for sample in samples if sample.pid not in own_pids}
+    if alone:
+        device.strangers = computing
+    if not computing.intersection(own_pids):
+        drawing = _pids(pynvml.nvmlDeviceGetGraphicsRunningProcesses, device.card)
+        known = drawing | device.strangers
+        loads = {pid: n for pid, n in loads.items() if pid in known or psutil.pid_exists(pid)}
+    return min(1.0, sum(load for pid, load in loads.items() if not is_background(pid)))
+
+
+def _pids(function: Callable[..., Any], card: Any) -> set[int]:
+    return {process.pid for process in _ask(function, card) or ()}

@@ -1,84 +1,162 @@
 """The daemon's handles on its pipelines: orders go to processes, and their notes become events."""
 
+import logging
 import subprocess
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from typing import assert_never
+from dataclasses import dataclass
+from typing import IO, assert_never
 
 from pydantic import ValidationError
 
 from client.decide import events, orders
 from client.decide.fetching import UNIT_SECONDS
 from client.decide.readings import CPU
+from client.machine.mps import Mps, MpsError
 from client.pipeline import protocol
+from client.pipeline.throttle import Throttle
 from client.store import Store
 from workunits.processes import describe_exit, start_child
 from workunits.spec.shape import EngineName
 
+log = logging.getLogger(__name__)
+
+
+def environment_for(device: str) -> dict[str, str]:
+    return {
+        # By UUID, since NVML and CUDA may number the cards differently.
+        "CUDA_VISIBLE_DEVICES": "" if device == CPU else device,
+        "CUBLAS_WORKSPACE_CONFIG": ":4096:2",  # for repeatable recurrent layers
+        "HDF5_PLUGIN_PRELOAD": "::",  # that is, none
+    }
+
+
+@dataclass
+class _Child:
+    process: subprocess.Popen[bytes]
+    device: str
+    mps: Mps | None
+
 
 class Pool:
     def __init__(
-        self, store: Store, post: Callable[[events.Event], None], engine: EngineName | None
+        self,
+        store: Store,
+        post: Callable[[events.Event], None],
+        engine: EngineName | None,
+        *,
+        on_demand: bool,
     ) -> None:
         self._store, self._post, self._engine = store, post, engine
-        self._children: dict[int, subprocess.Popen[bytes]] = {}
+        self._manners = "nice" if on_demand else "idle"
+        self._children: dict[int, _Child] = {}
+        self._mps: dict[str, Mps] = {}
+        self._throttle = Throttle()
 
     def pids(self) -> dict[int, int]:
-        return {pipeline: child.pid for pipeline, child in self._children.items()}
+        return {pipeline: child.process.pid for pipeline, child in self._children.items()}
 
     def carry_out(self, order: orders.PipelineOrder) -> None:
         match order:
             case orders.StartPipeline():
-                self._start(order.pipeline, order.device)
+                self._start(order)
             case orders.TrainUnit():
-                folder = self._store.unit(order.lease)
-                command = protocol.Train(
-                    unit=folder.unit,
-                    blobs=self._store.blobs(order.lease, order.grant),
-                    checkpoint=folder.checkpoint,
-                    budget_seconds=UNIT_SECONDS,
-                    engine=self._engine,
-                )
-                self._tell(order.pipeline, command)
+                self._tell(order.pipeline, self._command(order))
             case orders.ParkPipeline():
                 self._tell(order.pipeline, protocol.Park())
             case orders.StopPipeline():
                 self._tell(order.pipeline, None)
             case orders.KillPipeline():
-                self._children[order.pipeline].kill()
+                _in_background(_kill, self._children[order.pipeline])
+            case orders.Throttle():
+                self._throttle.set(self._children[order.pipeline].process.pid, order.duty)
             case _:
                 assert_never(order)
 
     def forget(self, pipeline: int) -> None:
+        """A card's MPS server holds memory, so it goes with the card's last pipeline."""
         self._tell(pipeline, None)
-        del self._children[pipeline]
+        child = self._children.pop(pipeline)
+        self._throttle.set(child.process.pid, 1.0)
+        alone = all(other.device != child.device for other in self._children.values())
+        if alone and (mps := self._mps.pop(child.device, None)):
+            mps.stop()
 
-    def _start(self, pipeline: int, device: str) -> None:
-        child = self._children[pipeline] = start_child(
-            "client.pipeline",
-            "cpu" if device == CPU else "cuda",
-            # By UUID, since NVML and CUDA may number the cards differently.
-            environment={"CUDA_VISIBLE_DEVICES": "" if device == CPU else device},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
+    def _command(self, order: orders.TrainUnit) -> protocol.Train:
+        folder = self._store.unit(order.lease)
+        with suppress(OSError):
+            folder.record_grant(order.grant, order.device)
+        return protocol.Train(
+            unit=folder.unit,
+            blobs=self._store.blobs(order.lease, order.grant),
+            checkpoint=folder.checkpoint,
+            budget_seconds=UNIT_SECONDS,
+            memory_bytes=order.memory_bytes,
+            disk_bytes=order.grant.state_bytes,
+            most_width=order.most_width,
+            challenges=order.challenges,
+            proof=folder.proof,
+            engine=self._engine,
         )
-        threading.Thread(target=self._listen, args=(pipeline, child), daemon=True).start()
+
+    def _start(self, order: orders.StartPipeline) -> None:
+        environment, mps = environment_for(order.device), None
+        environment["CUDA_CACHE_PATH"] = str(self._store.cache / "cuda")
+        if order.mps_percent is not None and (mps := self._mps_for(order)):
+            environment |= mps.client_environment(order.mps_percent)
+        pipe, kind = subprocess.PIPE, "cpu" if order.device == CPU else "cuda"
+        arguments = (kind, self._manners, *(order.capability or ()))
+        process = start_child(
+            "client.pipeline", *arguments, environment=environment, stdin=pipe, stdout=pipe, stderr=pipe
+        )
+        child = self._children[order.pipeline] = _Child(process, order.device, mps)
+        _in_background(self._listen, order.pipeline, child)
+        _in_background(_copy_to_log, process.pid, process.stderr)
+
+    def _mps_for(self, order: orders.StartPipeline) -> Mps | None:
+        try:
+            if order.device not in self._mps:
+                self._mps[order.device] = Mps(order.device, order.capability, self._store.cache)
+        except MpsError as error:
+            self._post(events.MpsFailed(order.device, str(error)))
+        return self._mps.get(order.device)
 
     def _tell(self, pipeline: int, command: protocol.Command | None) -> None:
-        stdin = self._children[pipeline].stdin
+        stdin = self._children[pipeline].process.stdin
         assert stdin is not None
-        with suppress(OSError):  # It has died, and `_listen` will say so.
+        with suppress(OSError, ValueError):  # It has died, and `_listen` will say so.
             if command is None:
                 stdin.close()
             else:
                 stdin.write(protocol.encode(command))
                 stdin.flush()
 
-    def _listen(self, pipeline: int, child: subprocess.Popen[bytes]) -> None:
-        assert child.stdout is not None
-        with child.stdout:
-            for line in child.stdout:
+    def _listen(self, pipeline: int, child: _Child) -> None:
+        process, unconfirmed = child.process, child.mps
+        assert process.stdout is not None
+        with process.stdout:
+            for line in process.stdout:
+                if unconfirmed and not unconfirmed.serves(process.pid):
+                    problem = "a pipeline could not reach its control daemon"
+                    self._post(events.MpsFailed(child.device, problem))
+                unconfirmed = None
                 with suppress(ValidationError):  # A kill can cut a line short.
                     self._post(events.PipelineSpoke(pipeline, protocol.NOTES.validate_json(line)))
-        self._post(events.PipelineExited(pipeline, describe_exit(child.wait())))
+        self._post(events.PipelineExited(pipeline, describe_exit(process.wait())))
+
+
+def _in_background(work: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=work, args=arguments, daemon=True).start()
+
+
+def _kill(child: _Child) -> None:
+    if child.mps is not None:
+        child.mps.terminate(child.process.pid)
+    child.process.kill()
+
+
+def _copy_to_log(pid: int, lines: IO[bytes]) -> None:
+    with lines:
+        for line in lines:
+            log.warning("Pipeline %d: %s", pid, line.decode(errors="replace").rstrip())

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from workunits.spec.shape import EngineName
-from workunits.wire.messages import Fault
+from workunits.wire.messages import Challenge, Fault
 
 
 class Train(BaseModel, frozen=True):
@@ -15,6 +15,11 @@ class Train(BaseModel, frozen=True):
     blobs: dict[str, Path]  # the files that the unit names, by their hashes
     checkpoint: Path
     budget_seconds: float
+    memory_bytes: int  # on its device
+    disk_bytes: int  # for its checkpoint
+    most_width: int | None = None
+    challenges: tuple[Challenge, ...] = ()  # If there are any, it proves rather than trains.
+    proof: Path
     engine: EngineName | None = None  # None leaves the choice to the pipeline
 
 
@@ -36,7 +41,17 @@ class Progress(BaseModel, frozen=True):
 
 
 class Parked(BaseModel, frozen=True):
+    """It has let go of the unit, which can go on from its checkpoint."""
+
     kind: Literal["parked"] = "parked"
+    cause: Literal["order", "memory", "disk"] = "order"
+    stack_width: int = 1
+
+
+class Busy(BaseModel, frozen=True):
+    """With a trial or a proof."""
+
+    kind: Literal["busy"] = "busy"
 
 
 class Ended(BaseModel, frozen=True):
@@ -52,7 +67,7 @@ class DeviceUnusable(BaseModel, frozen=True):
 
 
 Command = Train | Park
-Note = Progress | Parked | Ended | DeviceUnusable
+Note = Progress | Parked | Busy | Ended | DeviceUnusable
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="kind")])
 NOTES: TypeAdapter[Note] = TypeAdapter(Annotated[Note, Field(discriminator="kind")])
 

@@ -1,16 +1,53 @@
 """The volunteer's preference file."""
 
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from client.preferences.schema import Preferences
+from workunits.errors import InputError
 from workunits.formats.yaml_file import read_yaml
 from workunits.spec.schema import parse
 
 
-def read_preferences(path: Path) -> Preferences:
+@dataclass(frozen=True)
+class Loaded:
+    preferences: Preferences = field(default_factory=Preferences)
+    origins: dict[str, str] = field(default_factory=dict)  # FILE:LINE, by dotted key
+
+
+def load_preferences(path: Path) -> Loaded:
     """A file that isn't there means the defaults."""
     if not path.exists():
-        return Preferences()
+        return Loaded()
     document = read_yaml(path)
     with document.locating():
-        return parse(Preferences, document.value)
+        preferences = parse(Preferences, document.value)
+    lines = document.lines.items()
+    return Loaded(preferences, {".".join(map(str, k)).lower(): f"{path}:{n}" for k, n in lines})
+
+
+class Watcher:
+    """Notices when the file has changed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._read = self._seen = self._stamp()
+
+    def changed(self) -> Loaded | InputError | None:
+        """A change counts once it has held still, since an editor may empty the file first."""
+        stamp, before = self._stamp(), self._seen
+        self._seen = stamp
+        if stamp != before or stamp == self._read:
+            return None
+        self._read = stamp
+        try:
+            return load_preferences(self._path)
+        except InputError as error:
+            return error
+
+    def _stamp(self) -> tuple[int, ...] | None:
+        try:
+            stat = self._path.stat()
+        except OSError:
+            return None
+        return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino

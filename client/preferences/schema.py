@@ -1,22 +1,144 @@
-"""The keys of app_config.yaml, and their defaults."""
+"""The keys of app_config.yaml, with their defaults and the words that explain them there."""
 
-from pydantic import Field
+import re
+from typing import Annotated, Any
 
-from client.preferences.values import Amount, Cores, Factor, Memory
+from pydantic import BeforeValidator, Field, PlainSerializer
+
+from client.preferences import values
+from client.preferences.schedule import Schedule
+from client.preferences.values import Amount, Flag
+from workunits.errors import SettingError
 from workunits.spec.schema import FileVersion, Schema
 
+_DEVICE = re.compile(r"[0-9]{1,3}|(GPU-|MIG-)?[0-9a-f][0-9a-f-]*", re.IGNORECASE)
 
-class GpuPreferences(Schema):
-    utilization_factor: Factor = None
-    tune: bool = True
-    max_memory: Memory = Amount(share=0.8)
+
+def _key(default: object, description: str) -> Any:
+    return Field(default=default, description=description)
+
+
+def names_device(name: str, uuid: str, index: int) -> bool:
+    """By nvidia-smi's index, which covers a card's MIG instances too, or by its UUID's start."""
+    if name.isdecimal() and len(name) <= 3:
+        return int(name) == index
+    return any(text.startswith(name.lower()) for text in (uuid.lower(), uuid.lower()[4:]))
+
+
+class CardPreferences(Schema):
+    enabled: Flag = _key(True, "false turns GPU training off.")
+    utilization_factor: values.Factor = _key(
+        None,
+        "The share of one GPU that one pipeline books, so lower means more: 1 allows one "
+        "pipeline, 0.5 two, 0.33 three. It is a ceiling; `auto` sets none.",
+    )
+    tune: Flag = _key(
+        True,
+        "true runs the fewest pipelines within 5% of the best measured throughput. false always "
+        "runs the ceiling.",
+    )
+    max_memory: values.Memory = _key(
+        Amount(share=0.8), "How much of each card's memory to use: a share, or a size such as 4 GB."
+    )
+    max_load: values.Share = _key(1.0, "The share of each second in which the card may compute.")
+    max_temperature: values.Temperature = _key(
+        83.0, "In degrees Celsius, or `off`. Above it, the card's load is lowered until it cools."
+    )
+    run_while_in_use: Flag = _key(False, "Whether to go on while someone is using the computer.")
+    yield_to_other_programs: Flag = _key(
+        True, "Give a card up while another program, such as a game, keeps it busy."
+    )
+    mps: Flag = _key(
+        False, "Share each card through NVIDIA's Multi-Process Service (Linux, Volta or later)."
+    )
+    pause_for_programs: values.Programs = _key((), "No GPU work while any of these is running.")
+
+
+def _devices(given: object) -> object:
+    if not isinstance(given, dict):
+        return {} if given == [] else given
+    for name in given:
+        if not _DEVICE.fullmatch(str(name)):
+            problem = "name a card by its index or the start of its UUID, as in `nvidia-smi -L`."
+            raise SettingError((name,), problem)
+    return {str(name): own or {} for name, own in given.items()}
+
+
+def _show_devices(devices: dict[str, CardPreferences]) -> dict[str, object]:
+    return {name: own.model_dump(exclude_unset=True) for name, own in devices.items()}
+
+
+class GpuPreferences(CardPreferences):
+    devices: Annotated[
+        dict[str, CardPreferences], BeforeValidator(_devices), PlainSerializer(_show_devices)
+    ] = _key(
+        {},
+        "Any of the keys above for single cards, by nvidia-smi's index or the start of a UUID. "
+        "For example: {0: {utilization_factor: 0.5}, GPU-8f6e: {enabled: false}}",
+    )
+
+    def for_card(self, uuid: str, index: int) -> CardPreferences:
+        """A UUID outranks an index."""
+        card: CardPreferences = self
+        for name, own in sorted(self.devices.items(), key=lambda entry: len(entry[0])):
+            if names_device(name, uuid, index):
+                card = card.model_copy(update={k: getattr(own, k) for k in own.model_fields_set})
+        return card
 
 
 class CpuPreferences(Schema):
-    max_cores: Cores = Amount(share=1.0)
+    max_cores: values.Cores = _key(
+        Amount(share=1.0), "Cores to train on: a share, or a count. 0 turns CPU training off."
+    )
+    run_while_in_use: Flag = _key(True, "Whether to go on while someone is using the computer.")
+    pause_above_load: values.ShareOrOff = _key(
+        0.25, "Pause CPU training while other programs keep using more of the CPU; or `off`."
+    )
+
+
+class RamPreferences(Schema):
+    max_while_in_use: values.Memory = _key(
+        Amount(share=0.5), "The pipelines' memory while the computer is in use: a share, or a size."
+    )
+    max_while_idle: values.Memory = _key(Amount(share=0.9), "And while it is idle.")
+
+
+class DiskPreferences(Schema):
+    max_used: values.Size = _key(20_000_000_000, "For datasets and work in hand, together.")
+    min_free: values.Size = _key(500_000_000, "Work pauses while the disk has less than this free.")
+
+
+class NetworkPreferences(Schema):
+    max_download: values.Rate = _key(None, "A rate such as 500 KB/s or 10 Mbit/s; or `off`.")
+    max_upload: values.Rate = _key(None, "The same, for results.")
 
 
 class Preferences(Schema):
-    version: FileVersion = 1
-    gpu: GpuPreferences = Field(default_factory=GpuPreferences)
-    cpu: CpuPreferences = Field(default_factory=CpuPreferences)
+    version: FileVersion = _key(1, "The version of this file's format.")
+    gpu: GpuPreferences = GpuPreferences()
+    cpu: CpuPreferences = CpuPreferences()
+    schedule: Schedule = _key(
+        (),
+        'When to work, in local time, for example ["mon-fri 22:00-07:00", "sat-sun"]. A period '
+        "may run on into the next day. Empty is always.",
+    )
+    idle_minutes: values.Minutes = _key(
+        3.0, "The computer counts as in use until this long after the last key or mouse movement."
+    )
+    run_on_battery: Flag = _key(False, "Whether to go on when unplugged.")
+    pause_for_programs: values.Programs = _key(
+        (), "No work at all while any of these is running, for example [steam, obs]."
+    )
+    buffer_minutes: values.Minutes = _key(
+        0.0,
+        "How much work to hold beyond what is training, to outlast a gap in the network. At 0, "
+        "the next unit is fetched just before it is needed.",
+    )
+    ram: RamPreferences = RamPreferences()
+    disk: DiskPreferences = DiskPreferences()
+    network: NetworkPreferences = NetworkPreferences()
+
+    @property
+    def watched_programs(self) -> set[str]:
+        sections = (self, self.gpu, *self.gpu.devices.values())
+        return {name for section in sections for name in section.pause_for_programs}

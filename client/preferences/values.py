@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -15,6 +16,17 @@ _BYTES = {
     for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
 }
 
+_YES, _NO = ("true", "yes", "on", "y", "1"), ("false", "no", "off", "n", "0")
+_SECONDS: dict[str | None, int] = {
+    name: seconds
+    for seconds, names in (
+        (1, "s sec secs second seconds"),
+        (60, "m min mins minute minutes"),
+        (3600, "h hr hour hours"),
+        (86_400, "d day days"),
+    )
+    for name in names.split()
+}
 
 @dataclass(frozen=True)
 class Amount:
@@ -78,14 +90,108 @@ def _memory(given: object) -> Amount:
     return Amount(quantity=number * _BYTES[unit])
 
 
-def _show_cores(amount: Amount) -> str | int:
-    return int(amount.quantity) if amount.share is None else f"{amount.share * 100:g}%"
+def _size(given: object) -> int:
+    number, unit = split_quantity(given, "a size such as 4 GB")
+    if number and unit not in _BYTES:
+        raise ValueError(f"expected a size such as 4 GB, but found '{given}'.")
+    return int(number * _BYTES.get(unit, 0))
 
 
-def _show_memory(amount: Amount) -> str:
-    return f"{amount.quantity / 1e9:g} GB" if amount.share is None else f"{amount.share * 100:g}%"
+def _share(given: object) -> float:
+    number, unit = split_quantity(given, "a share such as 50%")
+    if unit != "%":
+        meant = number * 100 if number <= 1 else number
+        raise ValueError(f"expected a share, but found '{given}'. Did you mean '{meant:g}%'?")
+    if number == 0:
+        raise ValueError("at 0% nothing would ever run. Use 1% or more.")
+    return _percentage(number, given)
 
 
+def _rate(given: object) -> float:
+    example = "`off`, or a rate such as 500 KB/s or 10 Mbit/s"
+    number, unit = split_quantity(given, example)
+    bits = re.fullmatch(r"([kmg])(bit/s|bps)", unit)
+    size = bits[1] if bits else unit.removesuffix("/s")
+    if size not in _BYTES or number * _BYTES[size] < 1000:
+        raise ValueError(f"expected {example}, and 1 KB/s or more, but found '{given}'.")
+    if re.search(r"[kKMG]b/s", str(given)):
+        raise ValueError(f"'{given}' could be bits or bytes. Write Mbit/s or MB/s.")
+    return number * _BYTES[size] / (8 if bits else 1)
+
+
+def _temperature(given: object) -> float:
+    number, unit = split_quantity(given, "`off`, or degrees Celsius such as 83")
+    if unit.strip("° ") not in ("", "c") or not 30 <= number <= 110:
+        raise ValueError(f"expected degrees Celsius from 30 to 110, but found '{given}'.")
+    return number
+
+
+def duration_seconds(given: object, bare_unit: str | None = None) -> float:
+    """`2h`, `90 min` or `1h30m`. A bare number is in `bare_unit`, or else is refused."""
+    example = "a time such as 45m, 2h or 1h30m"
+    parts = re.findall(r"[^a-z]+(?:[a-z]+|$)", text := str(given).strip().lower())
+    quantities = [split_quantity(part, example) for part in parts]
+    units = [_SECONDS.get(unit or (bare_unit if len(parts) == 1 else "")) for _, unit in quantities]
+    if not parts or "".join(parts) != text or None in units:
+        raise ValueError(f"expected {example}, but found '{given}'.")
+    return sum(number * (unit or 0) for (number, _), unit in zip(quantities, units, strict=True))
+
+
+def _minutes(given: object) -> float:
+    if (minutes := duration_seconds(given, "min") / 60) > 1440:
+        raise ValueError(f"'{given}' is more than a day. Use 1440 minutes at most.")
+    return minutes
+
+
+def _flag(given: object) -> bool:
+    word = str(given).lower()
+    if word not in (*_YES, *_NO):
+        raise ValueError(f"expected true or false, but found '{given}'.")
+    return word in _YES
+
+
+def _programs(given: object) -> tuple[str, ...]:
+    names = given if isinstance(given, list | tuple) else str(given).split(",")
+    if not all(isinstance(name, str | int) and str(name).strip() for name in names):
+        raise ValueError(f"expected programs' names, such as [steam, obs], but found '{given}'.")
+    return tuple(str(name).strip() for name in names)
+
+
+def _or_off(read: Callable[[object], float]) -> PlainValidator:
+    off = ("off", "no", "false", "none", "unlimited")
+    return PlainValidator(lambda given: None if str(given).lower() in off else read(given))
+
+
+def show_size(size: float) -> str:
+    return f"{size / 1e9:g} GB" if size >= 1e9 else f"{size / 1e6:g} MB"
+
+
+def _show_share(share: float) -> str:
+    return f"{share * 100:g}%"
+
+
+def _show_number(number: float) -> float | int:
+    return int(number) if number == int(number) else number
+
+
+def _show_amount(show_quantity: Callable[[float], object]) -> PlainSerializer:
+    return PlainSerializer(
+        lambda a: show_quantity(a.quantity) if a.share is None else _show_share(a.share)
+    )
+
+
+def _show_or_off(show: Callable[[float], object]) -> PlainSerializer:
+    return PlainSerializer(lambda value: "off" if value is None else show(value))
+
+
+Flag = Annotated[bool, PlainValidator(_flag)]
 Factor = Annotated[float | None, PlainValidator(_factor), PlainSerializer(lambda f: f or "auto")]
-Cores = Annotated[Amount, PlainValidator(_cores), PlainSerializer(_show_cores)]
-Memory = Annotated[Amount, PlainValidator(_memory), PlainSerializer(_show_memory)]
+Cores = Annotated[Amount, PlainValidator(_cores), _show_amount(int)]
+Memory = Annotated[Amount, PlainValidator(_memory), _show_amount(show_size)]
+Size = Annotated[int, PlainValidator(_size), PlainSerializer(show_size)]
+Share = Annotated[float, PlainValidator(_share), PlainSerializer(_show_share)]
+ShareOrOff = Annotated[float | None, _or_off(_share), _show_or_off(_show_share)]
+Rate = Annotated[float | None, _or_off(_rate), _show_or_off(lambda rate: f"{rate / 1e3:g} KB/s")]
+Temperature = Annotated[float | None, _or_off(_temperature), _show_or_off(_show_number)]
+Minutes = Annotated[float, PlainValidator(_minutes), PlainSerializer(_show_number)]
+Programs = Annotated[tuple[str, ...], PlainValidator(_programs), PlainSerializer(list)]

@@ -1,31 +1,117 @@
 """The daemon's status, for a person."""
 
-import click
+import time
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
-from client.status import DeviceStatus, Status
+from rich.console import Console, Group, RenderableType
+from rich.live import Live
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from client.preferences.template import spell
+from client.status import DeviceStatus, PipelineStatus, Status
+from workunits.wording import show_flop, show_seconds
+
+_BAR_CELLS, _MOST_PIPELINES = 20, 8
 
 
-def print_status(status: Status) -> None:
-    if status.server:
-        click.echo(f"Server: {status.server}")
-    for line in {status.reason: None, status.trouble: None}:
-        if line:
-            click.echo(line)
+def show(status: Status) -> None:
+    console = Console(highlight=False)
+    console.print(Group(*_render(status, console)), crop=False)
+
+
+def watch(read: Callable[[], Status]) -> NoReturn:
+    console = Console(highlight=False)
+    with Live(console=console, auto_refresh=False) as live:
+        while True:
+            if console.is_terminal:
+                live.update(Group(*_render(read(), console)), refresh=True)
+            else:
+                show(read())
+            time.sleep(1 if console.is_terminal else 5)
+
+
+def _whole(line: str, console: Console, style: str = "") -> Text:
+    """In a pipe, a line is left whole for whatever reads it."""
+    if console.is_terminal:
+        return Text(line, style, overflow="fold")
+    return Text(line, no_wrap=True, overflow="ignore")
+
+
+def _render(status: Status, console: Console) -> Iterator[RenderableType]:
+    if status.reason:
+        yield _whole(status.reason, console, "bold")
+    for line in (*status.warnings, status.trouble):
+        if line and line != status.reason:
+            yield _whole(line, console, "yellow")
+    for label, value in _facts(status):
+        yield _whole(f"{label:<10}{value}", console)
     for device in status.devices:
-        click.echo("\n".join(_device(device)))
+        yield Text("")
+        yield _heading(device)
+        plain = console.options.ascii_only
+        yield Padding(Group(*_device(device, "#." if plain else "█░")), (0, 0, 0, 2), expand=False)
 
 
-def _device(device: DeviceStatus) -> list[str]:
-    measured = (
-        ", ".join(f"{n}: {rate:,.0f}" for n, rate in device.throughputs.items()) or "none yet"
-    )
-    lines = [
-        f"\n{device.name}",
-        f"  count     {device.count} ({device.why})",
-        f"  ceiling   {device.ceiling} ({device.ceiling_why})",
-        f"  steps/s   {device.steps_per_second:,.0f} now; by count, {measured}",
-    ]
-    for pipeline in device.pipelines:
-        work = f"{pipeline.runs} runs of {pipeline.sweep}, {pipeline.progress:.0%}"
-        lines.append(f"  pipeline  {work if pipeline.sweep else 'parked'} {pipeline.engine or ''}")
-    return lines
+def _facts(status: Status) -> Iterator[tuple[str, str]]:
+    if status.server:
+        yield "Server", status.server
+        yield "Credit", show_flop(status.standing.credit_flop)
+    if status.server and status.standing.page:
+        yield "Your page", status.server + status.standing.page
+    if status.in_use is not None:
+        kind = "a desktop" if status.in_use else "a host with no desktop"
+        source = f"by {status.idle_signal}" if status.idle_signal else f"as {kind} with no idle signal"
+        yield "Computer", f"{'in use' if status.in_use else 'idle'}, {source}"
+    if held := ", ".join(f"{count} {stage}" for stage, count in status.units.items() if count):
+        yield "Units", held
+    for index, (key, setting) in enumerate(status.settings.items()):
+        origin = setting.origin.replace("\\", "/").rsplit("/", 1)[-1]
+        yield "" if index else "Settings", f"{key}: {spell(setting.value)} ({origin})"
+
+
+def _heading(device: DeviceStatus) -> Text:
+    figures = {
+        f"{_rate(device.steps_per_second)} steps/s": device.steps_per_second,
+        f"{device.temperature or 0:.0f} C": device.temperature,
+        f"{device.watts or 0:.0f} W": device.watts,
+        f"load held to {device.load:.0%}": device.load < 1,
+    }
+    shown = (f"   {text}" for text, known in figures.items() if known)
+    return Text.assemble((device.name, "bold"), *shown)
+
+
+def _device(device: DeviceStatus, cells: str) -> Iterator[RenderableType]:
+    yield Text(f"count {device.count}: {device.why}")
+    if device.ceiling:
+        yield Text(f"ceiling {device.ceiling}: {device.ceiling_why}")
+    if device.throughputs:
+        yield Text("steps/s measured at each count:")
+        best = max(device.throughputs.values()) or 1.0
+        for count, rate in device.throughputs.items():
+            bar = (cells[0] * round(_BAR_CELLS * rate / best)).ljust(_BAR_CELLS)
+            style = "green" if count == device.count else "dim"
+            yield Text.assemble(f"{count:>4} ", (bar, style), f" {_rate(rate)}")
+    table = Table.grid(padding=(0, 1))
+    table.add_column(no_wrap=True)
+    for pipeline in device.pipelines[:_MOST_PIPELINES]:
+        table.add_row(*map(Text, _pipeline(pipeline, cells)))
+    yield table
+    if (more := len(device.pipelines) - _MOST_PIPELINES) > 0:
+        yield Text(f"and {more} more pipelines")
+
+
+def _pipeline(pipeline: PipelineStatus, cells: str) -> list[str]:
+    if pipeline.sweep is None:
+        return [pipeline.state]
+    bar = (cells[0] * round(_BAR_CELLS * pipeline.progress)).ljust(_BAR_CELLS, cells[1])
+    left = pipeline.seconds_left if pipeline.state == "training" else None
+    when = pipeline.state if left is None else f"{show_seconds(left)} left"
+    work = f"{pipeline.runs} run{'s' * (pipeline.runs != 1)} of {pipeline.sweep}"
+    return [f"{bar} {pipeline.progress:>4.0%}", when, work, pipeline.engine or ""]
+
+
+def _rate(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 100 else f"{rate:.3g}"

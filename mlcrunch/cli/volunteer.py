@@ -1,6 +1,7 @@
 """Commands for whoever lends a machine."""
 
 import logging
+import time
 from pathlib import Path
 
 import click
@@ -8,17 +9,29 @@ import click
 from mlcrunch.cli import options
 from workunits.errors import InputError
 
+_device = click.option(
+    "--device",
+    "devices",
+    multiple=True,
+    metavar="D",
+    help="cpu, gpu, a card's index, or the start of its UUID. It may be repeated.",
+)
+
 
 @click.command()
 @click.argument("url")
-@click.option("--invite", required=True, metavar="CODE", help="From the server's operator.")
+@click.option("--invite", default="", metavar="CODE", help="From the server's operator.")
 def join(url: str, invite: str) -> None:
     """Make this machine a host of the server at URL."""
     from client import membership
     from client.home import Home
+    from client.preferences.editing import write_first
 
-    joined = membership.join(Home.find(), url, invite)
+    home = Home.find()
+    joined = membership.join(home, url, invite)
+    write_first(home.preferences)
     click.echo(f"Joined {joined.url}. Start crunching with: mlcrunch run")
+    click.echo(f"Your preferences are in {home.preferences}")
 
 
 @click.command()
@@ -28,28 +41,141 @@ def run(until_idle: bool, config: Path | None) -> None:
     """Run the daemon, in the foreground."""
     from client.daemon import Daemon
     from client.home import Home
-    from client.membership import read_membership
+    from client.membership import require_membership
 
     home = Home.find(config)
-    if (membership := read_membership(home)) is None:
-        raise InputError("This host has joined no server. Use `mlcrunch join URL --invite CODE`.")
+    membership = require_membership(home)
     logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%X", level=logging.INFO)
     Daemon(home, membership, until_idle=until_idle).run()
 
 
 @click.command()
+@click.option("--watch", is_flag=True, help="Keep it up to date, until Ctrl-C.")
 @options.as_json
-def status(as_json: bool) -> None:
+def status(watch: bool, as_json: bool) -> None:
     """Show what each device is doing, and why."""
     from client.home import Home
     from client.status import read_status
-    from mlcrunch.cli.status_view import print_status
+    from mlcrunch.cli import status_view
 
-    current = read_status(Home.find())
+    home = Home.find()
+    if watch and not as_json:
+        status_view.watch(lambda: read_status(home))
+    while watch:
+        click.echo(read_status(home).model_dump_json())
+        time.sleep(1)
     if as_json:
-        click.echo(current.model_dump_json(indent=2))
+        click.echo(read_status(home).model_dump_json(indent=2))
     else:
-        print_status(current)
+        status_view.show(read_status(home))
 
 
-COMMANDS = [join, run, status]
+@click.command()
+@click.option("--for", "length", metavar="TIME", help="Such as 45m or 2h. Without it, until resume.")
+@_device
+def pause(length: str | None, devices: tuple[str, ...]) -> None:
+    """Stop computing, and free the GPUs' memory. A pause outlasts a restart."""
+    from client import controls
+    from client.home import Home
+    from client.preferences.values import duration_seconds
+
+    try:
+        seconds = None if length is None else duration_seconds(length)
+    except ValueError as error:
+        raise InputError(f"--for: {error}") from None
+    if seconds == 0:
+        raise InputError("--for: a pause must last some time, such as 45m.")
+    controls.pause(Home.find(), _device_ids(devices), seconds)
+    ending = f"for {length}" if length else "until `mlcrunch resume`"
+    click.echo(f"Paused {', '.join(devices) or 'all work'} {ending}.")
+
+
+@click.command()
+@_device
+def resume(devices: tuple[str, ...]) -> None:
+    """End a pause, or undo `finish`."""
+    from client import controls
+    from client.home import Home
+
+    controls.resume(Home.find(), _device_ids(devices))
+    click.echo("Resumed.")
+
+
+def _device_ids(names: tuple[str, ...]) -> list[str]:
+    from client.decide.readings import CPU
+    from client.machine.nvml import Nvml
+    from client.preferences.schema import names_device
+
+    gpus, ids = Nvml().read() if names else (), []
+    for name in (name.lower() for name in names):
+        cards = [g.uuid for g in gpus if name == "gpu" or (name and names_device(name, g.uuid, g.index))]
+        if not cards and name != CPU:
+            known = ", ".join([CPU, *(f"{gpu.index} ({gpu.name})" for gpu in gpus)])
+            raise InputError(f"There is no device '{name}'. This machine has: {known}.")
+        ids += [CPU] if name == CPU else cards
+    return ids
+
+
+@click.command()
+def finish() -> None:
+    """Finish the work in hand, and take no more."""
+    from dataclasses import replace
+
+    from client import controls
+    from client.home import Home
+
+    controls.change(Home.find(), lambda given: replace(given, finishing=True))
+    click.echo("No new work will be fetched, until `mlcrunch resume`.")
+
+
+@click.command()
+@click.option("--force", is_flag=True, help="Leave even if the work can't be handed back.")
+def leave(force: bool) -> None:
+    """Stop the daemon, hand the work back, and remove the data."""
+    from client import leaving
+    from client.home import Home
+
+    count = leaving.leave(home := Home.find(), force=force)
+    click.echo(f"Left, and handed back {count} unit{'s' * (count != 1)}. Thank you for crunching.")
+    click.echo(f"Only your preferences remain, in {home.preferences}")
+
+
+@click.group()
+def service() -> None:
+    """Run the daemon in the background, from log-in or boot."""
+
+
+_system = click.option("--system", is_flag=True, help="From boot, whoever is logged in (systemd).")
+
+
+@service.command()
+@_system
+@click.option("--print", "only_print", is_flag=True, help="Show it, and install nothing.")
+def install(system: bool, only_print: bool) -> None:
+    """Set the service up, and start it."""
+    from client.home import Home
+    from client.machine.services import describe_service
+    from client.membership import require_membership
+
+    described = describe_service(home := Home.find(), system=system)
+    if only_print:
+        click.echo(described.text, nl=False)
+        return
+    require_membership(home)
+    home.cache.mkdir(parents=True, exist_ok=True)
+    described.install()
+    click.echo(f"Installed {described.path}, and started it. Look with: mlcrunch status")
+
+
+@service.command()
+@_system
+def uninstall(system: bool) -> None:
+    """Stop the service, and remove it."""
+    from client.home import Home
+    from client.machine.services import describe_service
+
+    (described := describe_service(Home.find(), system=system)).uninstall()
+    click.echo(f"Removed {described.path}.")
+
+
+COMMANDS = [join, run, status, pause, resume, finish, leave, service]

@@ -3,14 +3,15 @@
 import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
-from workunits.formats.dataset import Rows
+from workunits.formats.rows import AnyRows
 from workunits.formats.state import Floats
-from workunits.spec.shape import EngineName, Run, Shape
+from workunits.spec.layers import ActivationName
+from workunits.spec.shape import Aid, EngineName, Run, Shape
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,15 +23,17 @@ class StackSetup:
     weights: Floats  # [runs, weights]
     moments: Floats  # [runs, moments, weights]
     device: str = "cpu"
+    aids: tuple[Aid, ...] = ()
 
 
 class Stack(Protocol):
     """Runs of one shape that take their steps together, and never affect each other."""
 
-    def advance(self, rows: Rows, order: NDArray[np.int64], step: int) -> Floats:
+    def advance(self, rows: AnyRows, order: NDArray[np.int64], step: int) -> Floats:
         """Take a step for each batch of `order` [runs, indices into rows]; the last may be short.
 
-        `step` counts the steps taken before. Returns each batch's mean loss [runs, batches].
+        `step` counts the steps taken before. Returns each batch's mean loss [runs, batches], over
+        the targets that are present, in their raw units.
         """
 
     def predict(self, x: Floats) -> Floats:
@@ -38,6 +41,13 @@ class Stack(Protocol):
 
     def export(self) -> tuple[Floats, Floats]:
         """Copies of the weights and moments, laid out as in `StackSetup`."""
+
+
+_FUSED_KINDS = {"linear", "gru", "lstm", "last", "dropout", *get_args(ActivationName)}
+
+
+def supports(engine: EngineName, shape: Shape, device: str) -> bool:
+    return engine != "fused" or (device == "cpu" and shape.network.kinds <= _FUSED_KINDS)
 
 
 def open_stack(engine: EngineName, setup: StackSetup) -> Stack:

@@ -19,7 +19,7 @@ _CPU_KEYS = ("model name", "flags", "CPU part", "Features")
 
 
 def cache_folder() -> Path:
-    """A folder for this code, these libraries and this processor, so nothing in it is ever stale."""
+    """A folder for this code, these libraries and this processor, so nothing in it is stale."""
     return _open(cache_root() / "engines")
 
 

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn import functional
 
 from workunits.engines import StackSetup
-from workunits.engines.modules import build_model
-from workunits.engines.torch_common import drop_out, place_rows, to_numpy
-from workunits.formats.dataset import Rows
+from workunits.engines.criterion import Criterion
+from workunits.engines.modules import Dropout, build_model
+from workunits.engines.torch_common import place_rows, prepare_process, to_numpy
+from workunits.formats.rows import AnyRows
 from workunits.formats.state import Floats
 from workunits.spec import randomness
 from workunits.spec.shape import ADAM_BETAS, ADAM_EPSILON, Run, Shape
@@ -27,27 +27,26 @@ class _Learner:
         self._shape, self._run = setup.shape, setup.runs[index]
         self.model = build_model(setup.shape.network, setup.weights[index], setup.device)
         self._moments = torch.tensor(setup.moments[index], device=setup.device)
+        self._criterion = Criterion(setup.shape, self._moments)
+        self._dropouts = [m for m in self.model.modules() if isinstance(m, Dropout)]
         self._optimizer: torch.optim.Optimizer | None = None  # scoring needs none
 
     def take_step(self, x: Tensor, y: Tensor, step: int) -> Tensor:
         self._optimizer = self._optimizer or self._resume_optimizer(step)
+        self._optimizer.param_groups[0]["lr"] = self._run.lr * self._shape.lr_factors(step, 1)[0]
+        for dropout in self._dropouts:
+            dropout.stream = randomness.dropout_stream(self._run.seed, dropout.position, step)
         self._optimizer.zero_grad()
-        self.model.train()
-        for position, module in enumerate(self.model):
-            if isinstance(module, nn.Dropout):
-                x = drop_out(x, module.p, randomness.dropout_stream(self._run.seed, position, step))
-            else:
-                x = module(x)
-        if self._shape.task == "classification":
-            loss = functional.cross_entropy(x.flatten(0, -2), y.flatten())
-        else:
-            loss = functional.mse_loss(x, y)
+        loss, reported = self._criterion(self.model.train()(x)[None], y[None])
         loss.backward()
+        if self._shape.clip_norm is not None:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self._shape.clip_norm)
         self._optimizer.step()
-        return loss.detach()
+        return reported[0]
 
     def export(self) -> tuple[Floats, Floats]:
-        weights = torch.cat([tensor.flatten() for tensor in self.model.parameters()])
+        named = self.model.state_dict()
+        weights = torch.cat([named[name].flatten() for name in self._shape.network.tensors])
         return to_numpy(weights), to_numpy(self._moments)
 
     def _resume_optimizer(self, step: int) -> torch.optim.Optimizer:
@@ -71,15 +70,16 @@ def _optimizer(shape: Shape, run: Run, weights: Iterable[Tensor]) -> torch.optim
 
 class ReferenceStack:
     def __init__(self, setup: StackSetup) -> None:
+        prepare_process(setup.device)
         self._batch_size, self._device = setup.shape.batch_size, setup.device
         self._dtype = torch.from_numpy(setup.weights).dtype
         self._learners = [_Learner(setup, index) for index in range(len(setup.runs))]
 
-    def advance(self, rows: Rows, order: NDArray[np.int64], step: int) -> Floats:
-        x, y = place_rows(rows, self._device, self._dtype)
+    def advance(self, rows: AnyRows, order: NDArray[np.int64], step: int) -> Floats:
+        x, y, orders = place_rows(rows, order, self._device, self._dtype)
         losses = []
-        for learner, indices in zip(self._learners, order, strict=True):
-            batches = torch.from_numpy(indices).to(self._device).split(self._batch_size)
+        for learner, indices in zip(self._learners, orders, strict=True):
+            batches = indices.split(self._batch_size)
             steps = [learner.take_step(x[b], y[b], at) for at, b in enumerate(batches, step)]
             losses.append(torch.stack(steps))
         return to_numpy(torch.stack(losses))

@@ -7,30 +7,58 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from workunits.formats.dataset import Rows
+from workunits.formats.rows import AnyRows, Order, Rows
 from workunits.spec import randomness
 
+_BLOCK_BYTES = 32_000_000
+_CARD_SHARE = 0.5  # of its free memory, that data may take
 
+
+@functools.cache
 def prepare_process(device: str) -> None:
     """Set up a process that only trains. Raises if torch can't compute on the device."""
     torch.set_num_threads(1)
     # At high learning rates most of Adam's moments become denormal, which is very slow.
     torch.set_flush_denormal(True)
-    if device != "cpu":
-        # cuDNN's recurrent layers would otherwise round to TF32.
+    if device == "cuda":
+        # cuDNN would otherwise round to TF32, and an audit needs the same bits a second time.
         torch.backends.cudnn.rnn.fp32_precision = "ieee"  # type: ignore[attr-defined]
+        torch.backends.cudnn.conv.fp32_precision = "ieee"  # type: ignore[attr-defined]
+        torch.backends.cudnn.deterministic = True
         # `is_available()` is true even for a card that this build has no kernels for.
         torch.ones(2, device=device).sum().item()
 
 
-def peak_device_bytes() -> int:
-    return torch.cuda.max_memory_reserved()
+def place_rows(
+    rows: AnyRows, order: Order, device: str, dtype: torch.dtype
+) -> tuple[Tensor, Tensor, Tensor]:
+    """x, y and the order, on the device. A card keeps all rows if they fit, or else a window."""
+    whole = _kept_on_card(rows, device, dtype) if device != "cpu" else None
+    if whole is None:
+        window, order = rows.window(order)
+        whole = _tensors(window, device, dtype)
+    return *whole, torch.from_numpy(order).to(device)
 
 
 @functools.lru_cache(maxsize=1)
-def place_rows(rows: Rows, device: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The rows on the device. They are moved once, however many stacks train on them."""
-    y_type = dtype if rows.y.dtype.kind == "f" else torch.int64
+def _kept_on_card(rows: AnyRows, device: str, dtype: torch.dtype) -> tuple[Tensor, Tensor] | None:
+    if device == "cuda" and len(rows) * rows.row_bytes > _CARD_SHARE * _spare_bytes():
+        return None
+    x, y = (t.new_empty(len(rows), *t.shape[1:]) for t in _tensors(rows[:1], device, dtype))
+    step = max(1, _BLOCK_BYTES // rows.row_bytes)
+    for block in (slice(start, start + step) for start in range(0, len(rows), step)):
+        x[block], y[block] = _tensors(rows[block], device, dtype)
+    return x, y
+
+
+def _spare_bytes() -> float:
+    free, total = torch.cuda.mem_get_info()
+    allowed = torch.cuda.get_per_process_memory_fraction() * total - torch.cuda.memory_allocated()
+    return min(free, allowed)
+
+
+def _tensors(rows: Rows, device: str, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    y_type = dtype if rows.y.dtype.kind == "f" else None
     return torch.from_numpy(rows.x).to(device, dtype), torch.from_numpy(rows.y).to(device, y_type)
 
 
@@ -40,6 +68,8 @@ def to_numpy(tensor: Tensor) -> NDArray[Any]:
 
 def drop_out(x: Tensor, rate: float, streams: Tensor | int) -> Tensor:
     """Dropout for one batch and one stream, or for [runs, ...] and streams [runs, 1]."""
+    if not rate:
+        return x
     count = x.numel() if isinstance(streams, int) else x[0].numel()
     draws = randomness.draw(streams, torch.arange(count, device=x.device))
     kept = (draws >= randomness.dropout_threshold(rate)).view(x.shape)

@@ -8,34 +8,23 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from workunits.formats import hdf5
 from workunits.formats.header import Format
+from workunits.formats.rows import AnyRows, Extent, Rows, StoredRows
 from workunits.spec.data import DatasetInfo, Split
 
 DATASET = Format("dataset", 1, DatasetInfo)
-
-
-@dataclass(frozen=True, eq=False)
-class Rows:
-    x: NDArray[Any]  # float32 [rows, *input]
-    y: NDArray[Any]  # float32 targets or int32 class indices [rows, *target]
-
-    def __len__(self) -> int:
-        return len(self.x)
-
-    def __getitem__(self, which: slice | NDArray[Any]) -> "Rows":
-        return Rows(self.x[which], self.y[which])
+MAX_DATASET_BYTES = 64_000_000_000
+RESIDENT_BYTES = 256_000_000  # a larger split stays in its file
 
 
 @dataclass(frozen=True)
 class Dataset:
     info: DatasetInfo
-    splits: Mapping[Split, Rows]
+    splits: Mapping[Split, AnyRows]
 
 
 def write_dataset(
@@ -43,6 +32,7 @@ def write_dataset(
 ) -> DatasetInfo:
     """Write each split a block at a time. Returns `info` with its `contents` filled in."""
     contents = hashlib.sha256(repr((info.task, info.input, info.output, info.classes)).encode())
+    contents.update(info.recipe.model_dump_json(include={"inputs", "targets"}).encode())
     with hdf5.create(path) as file:
         for split in sorted(info.rows):
             x, y = (hdf5.add_array(file, *layout) for layout in _layout(info, split))
@@ -66,16 +56,20 @@ def read_info(path: Path) -> DatasetInfo:
         return info
 
 
-def read_dataset(path: Path, only: Split | None = None) -> Dataset:
+def read_dataset(
+    path: Path, only: Split | None = None, resident_bytes: int = RESIDENT_BYTES
+) -> Dataset:
+    splits: dict[Split, AnyRows] = {}
     with hdf5.open_plain(path, DATASET) as (file, info):
         _check_layout(file, info)
-        wanted = [only] if only else info.rows
-        splits = {split: Rows(file[split]["x"][:], file[split]["y"][:]) for split in wanted}
-        if info.task == "classification":
-            for rows in splits.values():
-                if rows.y.min() < 0 or rows.y.max() >= info.output[-1]:
-                    raise ValueError("a class index is out of range")
-        return Dataset(info, splits)
+        for split in [only] if only else info.rows:
+            x, y = (
+                Extent(hdf5.offset_of(file[name]), dims[1:], dtype)
+                for name, dims, dtype in _layout(info, split)
+            )
+            rows = StoredRows(path, info.rows[split], x, y)
+            splits[split] = rows[:] if len(rows) * rows.row_bytes <= resident_bytes else rows
+    return Dataset(info, splits)
 
 
 def _layout(info: DatasetInfo, split: Split) -> list[tuple[str, tuple[int, ...], str]]:

@@ -58,6 +58,11 @@ def _require_plain(file: File, path: Path) -> None:
         raise ValueError("it declares more bytes than it holds")
 
 
+def offset_of(array: Array) -> int:
+    """Where in its file a plain array starts."""
+    return int(array.id.get_offset())
+
+
 def open_foreign(path: Path) -> File:
     """Open a researcher's own file, on their own machine. Locking would fail on NFS."""
     try:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -14,15 +14,27 @@ from workunits.errors import FormatError
 from workunits.formats.header import Format
 from workunits.formats.tensor_file import encode_tensors, open_tensors
 from workunits.spec import randomness
-from workunits.spec.shape import Shape
+from workunits.spec.shape import Aid, EngineName, Shape
 
 Floats = NDArray[np.floating[Any]]
-_ARRAYS = ("weights", "moments", "curve")
+_ARRAYS = ("weights", "moments", "curve", "best", "marks")
+NO_MARKS = np.zeros((0, 2), np.uint64)
+
+
+class Leg(BaseModel, frozen=True):
+    """All that the last bits of some steps depended on, so that they can be taken again."""
+
+    until: int
+    engine: EngineName
+    aids: tuple[Aid, ...] = ()
+    width: int = 1
+    index: int = 0  # within the stack
 
 
 class Position(BaseModel, frozen=True):
     step: int
     diverged: bool = False
+    legs: tuple[Leg, ...] = ()
 
 
 class StatesHeader(BaseModel, frozen=True):
@@ -40,51 +52,80 @@ class State:
     # [epochs begun, 2]: training and validation loss. An unfinished epoch has its share of the
     # first so far, and 0 for the second.
     curve: NDArray[np.float64]
+    best: Floats  # [1, weights] of the best epoch, if the shape keeps them; or else [0, weights]
     diverged: bool = False
+    # These two cover only the present segment, and only in a unit that may be audited.
+    marks: NDArray[np.uint64] = field(default_factory=NO_MARKS.copy)
+    legs: tuple[Leg, ...] = ()
 
     @property
     def finite(self) -> bool:
-        return bool(np.isfinite(self.weights).all() and np.isfinite(self.curve).all())
+        return all(np.isfinite(array).all() for array in (self.weights, self.curve, self.best))
+
+    @property
+    def result(self) -> Floats:
+        """The weights that the researcher gets."""
+        return self.best[0] if len(self.best) else self.weights
+
+    def val_losses(self, shape: Shape) -> NDArray[np.float64]:
+        return self.curve[: self.step // shape.epoch_steps, 1]
+
+    def ended(self, shape: Shape) -> bool:
+        if self.diverged or self.step == shape.steps:
+            return True
+        return self.step % shape.epoch_steps == 0 and stops_early(shape, self.val_losses(shape))
+
+
+def stops_early(shape: Shape, val_losses: NDArray[np.float64]) -> bool:
+    if not (shape.keeps_best and len(val_losses)):
+        return False
+    if shape.target_loss is not None and val_losses[-1] <= shape.target_loss:
+        return True
+    since_best = len(val_losses) - 1 - int(val_losses.argmin())
+    return shape.patience is not None and since_best >= shape.patience
 
 
 def starting_state(shape: Shape, seed: int) -> State:
     """Weights from PyTorch's default distributions, drawn from the run's own stream."""
-    count = shape.network.weight_count
-    weights = 2 * randomness.uniform(randomness.stream(seed, randomness.Purpose.WEIGHTS), count) - 1
+    count, purpose = shape.network.weight_count, randomness.Purpose.WEIGHTS
+    weights = 2 * randomness.uniform(randomness.stream(seed, purpose), count) - 1
     for tensor, span in shape.network.tensors.values():
-        weights[span] *= tensor.bound
+        if tensor.start == "normal":  # by Box and Muller's transform
+            radii = randomness.uniform(randomness.stream(seed, purpose, 1 + span.start), tensor.size)
+            weights[span] = np.sqrt(-2 * np.log(radii)) * np.cos(np.pi * weights[span])
+        weights[span] = tensor.scale * (1 if tensor.start == "constant" else weights[span])
     moments = np.zeros((shape.moment_count, count), np.float32)
-    return State(0, weights.astype(np.float32), moments, np.zeros((0, 2)))
+    return State(0, weights.astype(np.float32), moments, np.zeros((0, 2)), moments[:0])
 
 
 def check_state(state: State, shape: Shape) -> None:
     """Raise `FormatError` unless training this shape could have left this state."""
     if not 0 < state.step <= shape.steps:
         raise FormatError(f"step {state.step} is outside the run's {shape.steps} steps")
-    count, ended = shape.network.weight_count, state.diverged or state.step == shape.steps
-    expected = {
-        "weights": ((count,), np.float32),
-        "moments": ((0 if ended else shape.moment_count, count), np.float32),
-        "curve": ((math.ceil(state.step / shape.epoch_steps), 2), np.float64),
-    }
-    for name, (dims, dtype) in expected.items():
-        array = getattr(state, name)
-        if array.shape != dims or array.dtype != dtype:
-            raise FormatError(f"{name} is {array.dtype}{array.shape}, not {dtype.__name__}{dims}")
+    count, epochs = shape.network.weight_count, state.step / shape.epoch_steps
+    check_array("curve", state.curve, (math.ceil(epochs), 2), np.float64)
+    check_array("weights", state.weights, (count,), np.float32)
+    moments = 0 if state.ended(shape) else shape.moment_count
+    check_array("moments", state.moments, (moments, count), np.float32)
+    check_array("best", state.best, (int(shape.keeps_best and epochs >= 1), count), np.float32)
+    check_array("marks", state.marks, (*state.marks.shape[:1], 2), np.uint64)
+
+
+def check_array(name: str, array: NDArray[Any], dims: tuple[int, ...], dtype: type) -> None:
+    if array.shape != dims or array.dtype != dtype:
+        raise FormatError(f"{name} is {array.dtype}{array.shape}, not {dtype.__name__}{dims}")
 
 
 def encode_states(states: Mapping[str, State]) -> bytes:
     tensors = {f"{key}/{name}": getattr(s, name) for key, s in states.items() for name in _ARRAYS}
-    runs = {key: Position(step=s.step, diverged=s.diverged) for key, s in states.items()}
+    runs = {k: Position(step=s.step, diverged=s.diverged, legs=s.legs) for k, s in states.items()}
     return encode_tensors(tensors, STATES, StatesHeader(runs=runs))
 
 
 def read_states(path: Path, keys: Iterable[str] | None = None) -> dict[str, State]:
     """The states of these runs, or of all in the file."""
     with open_tensors(path, STATES) as (tensor, header):
-        states = {}
-        for key in header.runs if keys is None else keys:
-            weights, moments, curve = (tensor(f"{key}/{name}") for name in _ARRAYS)
-            position = header.runs[key]
-            states[key] = State(position.step, weights, moments, curve, position.diverged)
-        return states
+        return {
+            key: State(**dict(header.runs[key]), **{n: tensor(f"{key}/{n}") for n in _ARRAYS})
+            for key in (header.runs if keys is None else keys)
+        }

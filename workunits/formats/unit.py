@@ -20,6 +20,7 @@ class UnitHeader(BaseModel, frozen=True):
     dataset: str  # SHA-256
     start_step: int
     target_step: int
+    marked: bool = False  # whether the host must commit to its states, for an audit
 
 
 UNIT = Format("unit", 1, UnitHeader)

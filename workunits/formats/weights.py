@@ -8,12 +8,14 @@ from pydantic import BaseModel
 from workunits.formats.header import Format
 from workunits.formats.state import Floats
 from workunits.formats.tensor_file import encode_tensors, open_tensors
-from workunits.spec.shape import Network
+from workunits.spec.data import Label, Recipe
+from workunits.spec.network import Network
 
 
 class WeightsHeader(BaseModel, frozen=True):
     network: Network
-    classes: tuple[int, ...] = ()
+    classes: tuple[Label, ...] = ()
+    recipe: Recipe = Recipe()
 
 
 WEIGHTS = Format("weights", 1, WeightsHeader)

@@ -8,14 +8,37 @@ from workunits.spec.layers import Dims
 from workunits.spec.shape import Task
 
 Split = Literal["train", "validation", "test"]
+Label = int | str
+
+
+class Scaling(BaseModel, frozen=True):
+    """stored = (raw - mean) / deviation, along one axis of a row."""
+
+    axis: int
+    mean: tuple[float, ...]
+    deviation: tuple[float, ...]
+
+
+class Recipe(BaseModel, frozen=True):
+    """How the researcher's rows became the stored ones, so that a model can take them raw."""
+
+    raw_input: Dims = ()
+    order: tuple[int, ...] = ()  # a permutation of a raw row's axes
+    inputs: Scaling | None = None
+    targets: Scaling | None = None
 
 
 class DatasetInfo(BaseModel, frozen=True):
+    """A missing target is NaN, or the class index -1."""
+
     task: Task
     input: Dims
     output: Dims  # what a network must give for one row; classes or targets are the last axis
-    classes: tuple[int, ...] = ()  # the researcher's label for each class index
+    classes: tuple[Label, ...] = ()  # the researcher's label for each class index
     rows: dict[Split, int]
+    recipe: Recipe = Recipe()
+    tokens: int | None = None  # the highest input plus one, if all are whole numbers from 0
+    unit_targets: bool = False  # whether all targets lie between 0 and 1
     contents: str = ""  # a hash of the rows, which unlike the file's outlasts HDF5 versions
 
     @property

@@ -11,14 +11,18 @@ from pydantic import JsonValue
 
 from workunits.errors import InputError, SettingError, suggest, under
 from workunits.spec import randomness
+from workunits.spec.building import build_shape
 from workunits.spec.data import DatasetInfo
-from workunits.spec.layers import parse_layer
 from workunits.spec.schema import parse
-from workunits.spec.shape import Network, Run, Shape
+from workunits.spec.shape import Run, Shape
 from workunits.spec.sweep import SweepSpec, Training
 
 MAX_RUNS = 10_000_000
-MAX_WEIGHTS = 100_000_000
+MAX_SHAPES = 100_000
+_TOO_MANY_SHAPES = (
+    f"this makes over {MAX_SHAPES:,} shapes, which is the limit. Only `lr`, `weight_decay` and "
+    "the seed vary within a shape. Give the other parameters fewer values."
+)
 
 Values = dict[str, JsonValue]
 
@@ -30,25 +34,54 @@ class PlannedRun:
     parameters: Values
 
 
-def expand(sweep: SweepSpec, data: DatasetInfo) -> list[PlannedRun]:
-    """Every distinct run of a sweep. Raises `SettingError` if any one could not be trained."""
-    _check_size(sweep)
+def expand(sweep: SweepSpec, data: DatasetInfo) -> Iterator[PlannedRun]:
+    """Every distinct run of a sweep. Raises `SettingError` on meeting one that can't be trained."""
+    seen: set[tuple[str, float, float]] = set()
+    for shape, training, values in _settings(sweep, data):
+        if (numbers := (shape.key, training.lr, training.decay)) not in seen:
+            seen.add(numbers)
+            for seed in range(sweep.seeds):
+                yield PlannedRun(shape, Run.of(shape, seed, training.lr, training.decay), values)
+
+
+def survey(sweep: SweepSpec, data: DatasetInfo) -> list[tuple[Shape, int]]:
+    """Check the whole sweep without making its runs. Gives each shape, with how many it has."""
     shapes: dict[str, Shape] = {}
-    planned: dict[str, PlannedRun] = {}
+    numbers: dict[str, set[tuple[float, float]]] = {}
+    for shape, training, _ in _settings(sweep, data):
+        shapes[shape.key] = shape
+        numbers.setdefault(shape.key, set()).add((training.lr, training.decay))
+    return [(shape, len(numbers[key]) * sweep.seeds) for key, shape in shapes.items()]
+
+
+def _settings(sweep: SweepSpec, data: DatasetInfo) -> Iterator[tuple[Shape, Training, Values]]:
+    _check_size(sweep)
     used: set[str] = set()
+    per_run = {key: v for key, v in sweep.training.items() if key.lower() in ("lr", "weight_decay")}
+    known: dict[str, tuple[Shape, Training]] = {}  # by the values of what a shape depends on
+    shaping = _names_in([sweep.model, [v for k, v in sweep.training.items() if k not in per_run]])
     for values in _combinations(sweep):
-        with under("model"):
-            model = _fill(sweep.model, values, used)
+        if (shared := repr([values.get(name) for name in shaping])) not in known:
+            if len(known) >= MAX_SHAPES:
+                raise SettingError(("parameters",), _TOO_MANY_SHAPES)
+            with under("model"):
+                model = _fill(sweep.model, values, used)
+            with under("training"):
+                training = parse(Training, _fill(sweep.training, values, used))
+            known[shared] = build_shape(model, training, data), training
+        shape, training = known[shared]
         with under("training"):
-            training = parse(Training, _fill(sweep.training, values, used))
-        shared = repr((model, training.model_dump(exclude={"lr", "weight_decay"})))
-        if shared not in shapes:
-            shapes[shared] = _shape(model, training, data)
-        for seed in range(sweep.seeds):
-            run = Run.of(shapes[shared], seed, training.lr, training.decay)
-            planned.setdefault(run.key, PlannedRun(shapes[shared], run, values))
-    _check_all_used(sweep, used, list(shapes.values()))
-    return list(planned.values())
+            own = parse(Training, _fill(per_run, values, used) | {"optimizer": training.optimizer})
+        yield shape, own, values
+    _check_all_used(sweep, used, [shape for shape, _ in known.values()])
+
+
+def _names_in(template: Any) -> list[str]:
+    if isinstance(template, Mapping):
+        template = [*template, *template.values()]
+    if isinstance(template, list):
+        return [name for part in template for name in _names_in(part)]
+    return [template[1:]] if isinstance(template, str) and template.startswith("$") else []
 
 
 def _check_size(sweep: SweepSpec) -> None:
@@ -106,45 +139,3 @@ def _fill(template: Any, values: Values, used: set[str]) -> Any:
     return filled if isinstance(template, Mapping) else list(filled.values())
 
 
-def _shape(model: list[Any], training: Training, data: DatasetInfo) -> Shape:
-    with under("model"):
-        network = _network(model, data)
-    return Shape(
-        data=data.contents,
-        rows=data.rows["train"],
-        task=data.task,
-        network=network,
-        optimizer=training.optimizer,
-        momentum=training.momentum if training.optimizer == "sgd" else 0.0,
-        batch_size=training.batch_size,
-        epochs=training.epochs,
-    )
-
-
-def _network(model: list[Any], data: DatasetInfo) -> Network:
-    layers, dims = [], data.input
-    for position, entry in enumerate(model):
-        with under(position):
-            layers.append(parse_layer(entry, outputs=data.output[-1]))
-            dims = layers[-1].output(dims)
-    if dims != data.output:
-        raise SettingError((len(model) - 1,), _output_mismatch(dims, data))
-    network = Network(input=data.input, layers=tuple(layers))
-    if network.weight_count == 0:
-        raise InputError("no layer has weights to train. Add `linear: output`.")
-    if network.weight_count > MAX_WEIGHTS:
-        raise InputError(
-            f"the network has {network.weight_count:,} weights, and the limit is "
-            f"{MAX_WEIGHTS:,}. Make it smaller."
-        )
-    return network
-
-
-def _output_mismatch(dims: tuple[int, ...], data: DatasetInfo) -> str:
-    if dims[:-1] == data.output[:-1]:
-        remedy = "End it with `linear: output`."
-    elif len(dims) == 2 and len(data.output) == 1:
-        remedy = "Add `last`, to keep only the last time step."
-    else:
-        remedy = "Check that `y` names the right dataset, and that no `last` drops an axis of it."
-    return f"the model gives rows of shape {dims}, but the targets need {data.output}. {remedy}"

@@ -33,7 +33,7 @@ def mix(x: IntegersT) -> IntegersT:
     return mixed
 
 
-def stream(seed: IntegersT, purpose: int, step: int = 0) -> IntegersT:
+def stream(seed: IntegersT, purpose: int, step: Any = 0) -> IntegersT:
     """The key of one sequence of random numbers."""
     key: IntegersT = mix(mix(mix(seed) ^ int(purpose)) ^ (step % RANGE))
     return key
@@ -55,7 +55,7 @@ def permutation(key: int, count: int) -> NDArray[np.int64]:
     return np.argsort(draw(key, np.arange(count, dtype=np.uint32))).astype(np.int64, copy=False)
 
 
-def dropout_stream(seed: IntegersT, position: int, step: int) -> IntegersT:
+def dropout_stream(seed: IntegersT, position: int, step: Any) -> IntegersT:
     return stream(seed, Purpose.DROPOUT + position, step)
 
 

@@ -1,7 +1,7 @@
 """The base of every schema that people type, and its errors in plain words."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -57,9 +57,11 @@ class Schema(BaseModel):
 
 
 def _fixed_word(key: str, value: object, annotation: object) -> object:
+    if get_origin(annotation) is Union:
+        annotation = get_args(annotation)[0]
     if get_origin(annotation) is not Literal or value is None:
         return value
-    word, choices = str(value).lower(), get_args(annotation)
+    word, choices = str(value).lower().replace("-", "_"), get_args(annotation)
     if word not in choices:
         raise SettingError((key,), f"'{value}' is not known. {suggest(word, choices)}")
     return word

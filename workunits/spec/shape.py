@@ -1,83 +1,46 @@
-"""Networks, shapes and runs: everything that fixes the result of training."""
+"""Shapes and runs: everything that fixes the result of training."""
 
 import hashlib
 import json
 import math
-from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, get_args
 
 from pydantic import BaseModel
 
-from workunits.spec.layers import KINDS, AnyLayer, Dims, Layer, Tensor
+from workunits.spec.layers import KINDS, Dims
+from workunits.spec.network import Network
+from workunits.spec.schedule import Schedule, ScheduleKind
 from workunits.spec.schema import Count, Schema
 
-Task = Literal["classification", "regression"]
+# Only `classification` has class indices for targets. `multilabel` has a 0 or 1 for each output.
+Task = Literal["classification", "regression", "multilabel"]
+Loss = Literal["mse", "l1", "huber", "cross_entropy", "binary"]
 Optimizer = Literal["sgd", "adam", "adamw"]
 EngineName = Literal["reference", "stacked", "fused"]
+Aid = Literal["graphs", "cudnn"]  # what `stacked` may use on a GPU
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
+CLIP_EPSILON = 1e-6
+USUAL_LOSS: dict[Task, Loss] = {
+    "classification": "cross_entropy",
+    "regression": "mse",
+    "multilabel": "binary",
+}
+MARK_STEPS = 64  # the longest stretch that honest hosts reliably agree over
+
 # What this version can train. A host lists these, and is sent no shape that needs another.
-FEATURES = frozenset({"unit-1", *KINDS, *get_args(Task), *get_args(Optimizer)})
+FEATURES = frozenset(
+    {"unit-1", *KINDS, *get_args(Task), *get_args(Loss), *get_args(Optimizer)}
+    | {f"{kind}-schedule" for kind in get_args(ScheduleKind)}
+)
 
 
 def digest(value: object) -> str:
     """A short key for a JSON value."""
     text = json.dumps(value, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()[:16]
-
-
-@dataclass(frozen=True)
-class Placed:
-    """A layer at its place in a network."""
-
-    layer: AnyLayer
-    position: int
-    input: Dims
-    output: Dims
-    tensors: list[tuple[Tensor, slice]]  # each with its span of the flat weights
-
-
-class Network(Schema):
-    """A chain of layers. Its weights are one flat vector: each tensor in turn, row-major."""
-
-    input: tuple[Count, ...]
-    layers: tuple[Layer, ...]
-
-    @cached_property
-    def placed(self) -> list[Placed]:
-        chain, dims, offset = [], self.input, 0
-        for position, layer in enumerate(self.layers):
-            tensors = []
-            for tensor in layer.tensors(dims):
-                tensors.append((tensor, slice(offset, offset + tensor.size)))
-                offset += tensor.size
-            chain.append(Placed(layer, position, dims, layer.output(dims), tensors))
-            dims = chain[-1].output
-        return chain
-
-    @cached_property
-    def tensors(self) -> dict[str, tuple[Tensor, slice]]:
-        """By their names in a `torch.nn.Sequential`."""
-        return {
-            f"{placed.position}.{tensor.name}": (tensor, span)
-            for placed in self.placed
-            for tensor, span in placed.tensors
-        }
-
-    @property
-    def output(self) -> Dims:
-        return self.placed[-1].output
-
-    @cached_property
-    def weight_count(self) -> int:
-        return sum(tensor.size for tensor, _ in self.tensors.values())
-
-    @property
-    def row_floats(self) -> int:
-        """About how many numbers one row occupies on its way through."""
-        return math.prod(self.input) + sum(p.layer.kept_floats(p.input) for p in self.placed)
 
 
 class Shape(Schema):
@@ -87,10 +50,16 @@ class Shape(Schema):
     rows: Count
     task: Task
     network: Network
+    loss: Loss
+    target_scale: tuple[float, ...] = ()  # from normalized targets back to raw units
     optimizer: Optimizer
     momentum: float = 0.0
     batch_size: Count
     epochs: Count
+    clip_norm: float | None = None
+    schedule: Schedule = Schedule()
+    target_loss: float | None = None
+    patience: Count | None = None
 
     @cached_property
     def key(self) -> str:
@@ -100,14 +69,12 @@ class Shape(Schema):
     @cached_property
     def family(self) -> str:
         """Shared by shapes that load a device alike: the same layers, at about the same size."""
-        kinds = [layer.kind for layer in self.network.layers]
-        scale = round(math.log(self.step_flop, 4))
-        return digest([kinds, self.task, self.optimizer, scale])
+        return digest([sorted(self.network.kinds), round(math.log(self.step_flop, 16))])
 
     @property
     def features(self) -> frozenset[str]:
-        kinds = (layer.kind for layer in self.network.layers)
-        return frozenset({"unit-1", self.task, self.optimizer, *kinds})
+        schedule = f"{self.schedule.kind}-schedule"
+        return self.network.kinds | {"unit-1", self.task, self.loss, self.optimizer, schedule}
 
     @property
     def target(self) -> Dims:
@@ -132,14 +99,38 @@ class Shape(Schema):
         return 2 if self.optimizer != "sgd" else 1 if self.momentum else 0
 
     @property
+    def keeps_best(self) -> bool:
+        """Whether its result is its best epoch's weights, rather than its last's."""
+        return self.patience is not None or self.target_loss is not None
+
+    def lr_factors(self, step: int, count: int) -> list[float]:
+        if self.schedule.kind == "constant" and not self.schedule.warmup_epochs:
+            return [1.0] * count
+        steps = range(step, step + count)
+        return [self.schedule.factor(at, self.epoch_steps, self.epochs) for at in steps]
+
+    @property
     def step_flop(self) -> int:
         """A multiply and an add, once forward and twice backward."""
-        return 6 * self.batch_rows * sum(p.layer.multiplies(p.input) for p in self.network.placed)
+        return 6 * self.batch_rows * self.network.row_multiplies
+
+    def flop_until(self, step: int) -> int:
+        """The arithmetic of a run's first steps, with each epoch's short batch at its true size."""
+        epochs, batches = divmod(step, self.epoch_steps)
+        return 6 * (epochs * self.rows + batches * self.batch_size) * self.network.row_multiplies
+
+    @property
+    def run_bytes(self) -> int:
+        """About the memory that one run takes while it trains."""
+        floats = 3 * self.batch_rows * self.network.row_floats + 8 * self.network.weight_count
+        return 4 * floats + 16 * (self.rows + self.epochs)
 
     @property
     def state_bytes(self) -> int:
         """The most that one run's state takes in a file, with room for its header."""
-        return 4 * self.network.weight_count * (1 + self.moment_count) + 16 * self.epochs + 1024
+        copies = 1 + self.moment_count + self.keeps_best
+        marks = self.epochs * math.ceil(self.epoch_steps / MARK_STEPS)
+        return 4 * self.network.weight_count * copies + 16 * (self.epochs + marks) + 4096
 
 
 class Run(BaseModel, frozen=True):

@@ -4,11 +4,12 @@ import math
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, JsonValue, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from workunits.errors import SettingError
 from workunits.spec.schema import Count, FileVersion, Number, Schema
-from workunits.spec.shape import Optimizer, Task
+from workunits.spec.schedule import Schedule
+from workunits.spec.shape import Loss, Optimizer
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
 # A parameter becomes a column of results.csv, beside these.
@@ -36,6 +37,11 @@ class Training(Schema):
     momentum: Number = Field(default=0.0, ge=0, lt=1)
     batch_size: Count = 32
     epochs: Count = Field(default=10, le=1_000_000)
+    loss: Loss | None = None  # None is the task's usual one
+    clip_norm: Number | None = Field(default=None, gt=0)
+    schedule: Schedule = Schedule()
+    target_loss: Number | None = Field(default=None, ge=0)
+    patience: Count | None = None
 
     @property
     def decay(self) -> float:
@@ -94,15 +100,51 @@ class Parameter(Schema):
         return math.floor(value) if self.integer else float(f"{value:.6g}")
 
 
+class Halving(Schema):
+    """Runs pause at `min_epochs`, `factor` times that, and so on; the best in `factor` go on."""
+
+    factor: Count = Field(default=3, ge=2)
+    min_epochs: Count = 1
+
+    def rungs(self, epochs: int) -> list[int]:
+        """The epochs at which a run is scored, ending with its last."""
+        rungs, at = [], self.min_epochs
+        while at < epochs:
+            rungs.append(at)
+            at *= self.factor
+        return [*rungs, epochs]
+
+
+def _switch(given: object) -> object:
+    word = str(given).lower()
+    return {} if word in ("true", "yes", "on") else None if word in ("false", "no", "off") else given
+
+
+def _how_many(given: object) -> object:
+    return None if str(given).lower() == "all" else given
+
+
+def _tags(given: object) -> object:
+    tags = [given] if isinstance(given, str | int) else given
+    return sorted({str(tag).lower() for tag in tags}) if isinstance(tags, list | tuple) else tags
+
+
+Tags = Annotated[list[Annotated[str, Field(pattern=NAME_PATTERN)]], BeforeValidator(_tags)]
+
+
 class SweepSpec(Schema):
     version: FileVersion = 1
     name: Annotated[str, AfterValidator(_sweep_name)]
-    task: Task
+    task: Literal["classification", "regression"]
     model: list[Any] = Field(min_length=1, max_length=1000)
     training: dict[str, Any] = Field(default_factory=dict)
     parameters: dict[str, Parameter] = Field(default_factory=dict)
     samples: Count | None = None
     seeds: Count = 1
+    halving: Annotated[Halving | None, BeforeValidator(_switch)] = None
+    keep_weights: Annotated[Count | None, BeforeValidator(_how_many)] = None  # None is all
+    priority: int = Field(default=0, ge=-1000, le=1000)
+    require_tags: Tags = Field(default_factory=list, max_length=100)
 
     @model_validator(mode="after")
     def _usable_parameters(self) -> Self:

@@ -1,43 +1,68 @@
-"""The loss and accuracy of every run in a stack."""
+"""The loss and accuracy of every run in a stack, over the targets present, in their raw units."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from workunits.engines import Stack
-from workunits.formats.dataset import Rows
-from workunits.spec.shape import Shape
+from workunits.formats.rows import AnyRows
+from workunits.spec.shape import Loss, Shape
 
 _BLOCK_FLOATS = 250_000  # for each run: enough to hide the overhead, and still near the cache
+Doubles = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
 class Scores:
-    loss: NDArray[np.float64]  # [runs]
-    accuracy: NDArray[np.float64] | None  # [runs], for classification
+    loss: Doubles  # [runs]
+    accuracy: Doubles | None  # [runs], unless the task is regression
 
 
-def score(stack: Stack, shape: Shape, rows: Rows) -> Scores:
+def score(stack: Stack, shape: Shape, rows: AnyRows) -> Scores:
     block_rows = max(shape.batch_rows, _BLOCK_FLOATS // shape.network.row_floats)
-    losses, hits = [], []
+    judge = _judge_classes if shape.task == "classification" else _judge_numbers
+    sums, terms = [], 0
     with np.errstate(all="ignore"):  # a diverged run's NaN is its score
         for start in range(0, len(rows), block_rows):
             block = rows[start : start + block_rows]
-            outputs = stack.predict(block.x).astype(np.float64)
-            if shape.task == "classification":
-                logits, labels = outputs.reshape(len(outputs), block.y.size, -1), block.y.ravel()
-                losses.append(_cross_entropy(logits, labels).sum(axis=1))
-                hits.append((logits.argmax(axis=2) == labels).sum(axis=1))
-            else:
-                losses.append(np.square(outputs - block.y).reshape(len(outputs), -1).sum(axis=1))
-        accuracy = np.sum(hits, axis=0) / rows.y.size if hits else None
-        return Scores(np.sum(losses, axis=0) / rows.y.size, accuracy)
+            losses, hits = judge(shape, stack.predict(block.x).astype(np.float64), block.y)
+            sums.append([losses.sum(axis=1), hits.sum(axis=1)])
+            terms += losses.shape[1]
+        loss, accuracy = np.sum(sums, axis=0) / max(terms, 1)
+    return Scores(loss, None if shape.task == "regression" else accuracy)
 
 
-def _cross_entropy(logits: NDArray[np.float64], labels: NDArray[np.int32]) -> NDArray[np.float64]:
-    """logits [runs, positions, classes] and labels [positions] to losses [runs, positions]."""
+def _judge_classes(shape: Shape, outputs: Doubles, y: NDArray[Any]) -> tuple[Doubles, NDArray[Any]]:
+    """Losses and hits [runs, targets present]."""
+    logits, labels = outputs.reshape(len(outputs), y.size, -1), y.ravel()
+    if labels.min() < 0:
+        logits, labels = logits[:, labels >= 0], labels[labels >= 0]
+    count = logits.shape[2]
+    hits = (logits[..., 0] > 0 if count == 1 else logits.argmax(axis=2)) == labels
+    if shape.loss == "binary":
+        hot = labels[:, None] == np.arange(count) + (count == 1)
+        return _errors("binary", logits, hot).mean(axis=2), hits
     shifted = logits - logits.max(axis=2, keepdims=True)
-    chosen = shifted[:, np.arange(len(labels)), labels]
-    losses: NDArray[np.float64] = np.log(np.exp(shifted).sum(axis=2)) - chosen
-    return losses
+    return np.log(np.exp(shifted).sum(axis=2)) - shifted[:, np.arange(len(labels)), labels], hits
+
+
+def _judge_numbers(shape: Shape, outputs: Doubles, y: NDArray[Any]) -> tuple[Doubles, NDArray[Any]]:
+    if shape.target_scale:
+        outputs, y = outputs * shape.target_scale, y * np.array(shape.target_scale)
+    outputs, y = outputs.reshape(len(outputs), -1), y.ravel()
+    if (missing := np.isnan(y)).any():
+        outputs, y = outputs[:, ~missing], y[~missing]
+    hits = (outputs > 0) == (y > 0.5) if shape.task == "multilabel" else outputs[:, :0]
+    return _errors(shape.loss, outputs, y), hits
+
+
+def _errors(loss: Loss, outputs: Doubles, y: NDArray[Any]) -> Doubles:
+    if loss == "binary":
+        return np.asarray(np.logaddexp(0, outputs) - outputs * y)
+    error: Doubles = outputs - y
+    if loss == "huber":
+        slope = error.clip(-1, 1)
+        return slope * (error - slope / 2)
+    return np.square(error, out=error) if loss == "mse" else np.abs(error, out=error)

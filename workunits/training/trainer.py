@@ -4,17 +4,17 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
-from workunits.engines import Stack, StackSetup
 from workunits.errors import FormatError
 from workunits.files import write_whole
 from workunits.formats.dataset import Dataset
-from workunits.formats.state import State, check_state, encode_states, read_states, starting_state
+from workunits.formats.state import NO_MARKS, State, check_state, encode_states, read_states, starting_state
 from workunits.formats.unit import Unit
 from workunits.spec.shape import Run
 from workunits.training.cohort import Cohort
+from workunits.training.method import Method
 
 log = logging.getLogger(__name__)
 
@@ -22,12 +22,11 @@ CHECKPOINT_SECONDS = 20.0
 _STRETCH_SECONDS = 0.25  # how long an engine works before the trainer looks up
 
 
-@dataclass(frozen=True)
-class Method:
-    """How a unit is trained."""
-
-    open_stack: Callable[[StackSetup], Stack]
-    width: int  # the most runs in a stack
+def start_of(unit: Unit, run: Run, starts: Mapping[str, State]) -> State:
+    """A run's state at the unit's start."""
+    if run.key in starts:
+        return replace(starts[run.key], marks=NO_MARKS, legs=())
+    return starting_state(unit.header.shape, run.seed)
 
 
 class Trainer:
@@ -64,7 +63,7 @@ class Trainer:
         paused = out_of_time = False
         while not (paused or out_of_time) and (runs := self._next_runs()):
             cohort = self._open(runs)
-            # A diverged run ends the cohort, and its neighbours go on as a new one.
+            # A run that ends early ends the cohort, and its neighbours go on as a new one.
             while not (paused or out_of_time or self._has_ended(cohort)):
                 paused = not proceed(self._stretch(cohort))
                 out_of_time = cohort.at_epoch_end and self._clock() >= deadline
@@ -72,19 +71,19 @@ class Trainer:
                     self._collect(cohort)
                     self._save()
             self._collect(cohort)
+            del cohort  # or two stacks would be in memory as the next one opens
         self._save()
         return out_of_time or not self._next_runs()
 
     def _has_ended(self, cohort: Cohort) -> bool:
-        return any(cohort.diverged) or cohort.step >= self._unit.header.target_step
+        return cohort.any_ended or cohort.step >= self._unit.header.target_step
 
     def _stretch(self, cohort: Cohort) -> int:
         began = self._clock()
-        steps = cohort.advance(
-            min(self._stretch_steps, self._unit.header.target_step - cohort.step)
-        )
+        steps_left = self._unit.header.target_step - cohort.step
+        steps = cohort.advance(min(self._stretch_steps, steps_left))
         fitting = steps * _STRETCH_SECONDS / max(self._clock() - began, 1e-6)
-        self._stretch_steps = max(1, int(min(fitting, 4 * self._stretch_steps)))
+        self._stretch_steps = max(1, int(min(fitting, 16 * self._stretch_steps)))
         self.steps_done += steps * len(cohort.runs)
         return steps * len(cohort.runs)
 
@@ -99,19 +98,18 @@ class Trainer:
         header, state = self._unit.header, self._moved.get(run.key)
         if state is None:
             return header.start_step
-        return header.target_step if state.diverged else state.step
+        return header.target_step if state.ended(header.shape) else state.step
 
     def _count_steps(self) -> int:
         return sum(self._reached(run) - self._unit.header.start_step for run in self._unit.runs)
 
     def _open(self, runs: list[Run]) -> Cohort:
-        shape, known = self._unit.header.shape, {**self._starts, **self._moved}
-        states = {run.key: known.get(run.key) or starting_state(shape, run.seed) for run in runs}
-        self._stretch_steps = 1
-        return Cohort(shape, runs, states, self._dataset, self._method.open_stack)
+        header, self._stretch_steps = self._unit.header, 1
+        states = [self._moved.get(r.key) or start_of(self._unit, r, self._starts) for r in runs]
+        return Cohort(header.shape, runs, states, self._dataset, self._method, marked=header.marked)
 
     def _collect(self, cohort: Cohort) -> None:
-        self._moved |= cohort.states()
+        self._moved |= zip((run.key for run in cohort.runs), cohort.states(), strict=True)
         self.steps_done = self._count_steps()
 
     def _save(self) -> None:

@@ -2,17 +2,27 @@
 
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue
 
 from workunits.spec.shape import Task
 from workunits.spec.sweep import SweepSpec
 
+
+def printable(text: str) -> str:
+    """Words from the other side end up in terminals, logs and databases."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 LeaseId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]
-Word = Annotated[str, Field(max_length=200)]
-Tally = Annotated[int, Field(ge=0, lt=2**63)]
+Key = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+Word = Annotated[str, Field(max_length=200), AfterValidator(printable)]
+Sentence = Annotated[str, Field(max_length=2000), AfterValidator(printable)]
+Tally = Annotated[int, Field(ge=0, le=2**62)]
+Owner = Literal["host", "run", "network", "volunteer"]
 
 HASH_HEADER = "X-Content-SHA256"
+MAX_UNIT_RUNS = 1024
 
 
 class Message(BaseModel):
@@ -23,7 +33,7 @@ class Message(BaseModel):
 
 
 class JoinRequest(Message):
-    invite: Word
+    invite: Word = ""
     token: Word = Field(min_length=32)  # the host picks it, so that joining may be repeated
     name: Word
 
@@ -39,6 +49,9 @@ class LeaseRequest(Message):
     pipelines: int = Field(ge=1, le=100_000)  # on the whole host
     stack_width: int = Field(default=1, ge=1, le=100_000)  # narrower units waste the device
     preferred_shape: Word | None = None
+    memory_bytes: Tally = 2**62  # that one run may take
+    disk_bytes: Tally = 2**62  # for the unit, and its dataset unless that is among `datasets`
+    datasets: list[Sha256] = Field(default_factory=list, max_length=100)  # that it has
 
 
 class Grant(Message):
@@ -47,23 +60,47 @@ class Grant(Message):
     sweep: Word
     shape: Word
     family: Word
-    runs: Tally
-    steps: Tally  # over all runs
+    runs: int = Field(ge=1, le=MAX_UNIT_RUNS)
+    steps: Tally = Field(gt=0)  # over all runs
     step_flop: Tally = Field(gt=0)
+    run_bytes: Tally  # of memory, estimated
+    state_bytes: Tally  # of a checkpoint with all runs, at most
+    deadline_seconds: float = Field(gt=0)  # after which no progress extends the lease
     dataset: Sha256
-    starts: list[Sha256]
+    dataset_bytes: Tally
+    starts: dict[Sha256, Tally] = Field(max_length=MAX_UNIT_RUNS)  # files of states, and sizes
+
+    @property
+    def own_bytes(self) -> int:
+        """On the disk, beside its dataset. A checkpoint is there twice while it is replaced."""
+        return 2 * self.state_bytes + sum(self.starts.values())
+
+
+class Denial(Message):
+    """There is no work for this host now."""
+
+    retry_seconds: float = Field(ge=0, le=86_400)
+    soon: bool = False  # some is expected, so a job that runs until idle should stay
+    reason: Sentence | None = None
+
+
+class LeaseReply(Message):
+    """One of the two."""
+
+    grant: Grant | None = None
+    denial: Denial | None = None
 
 
 class Fault(Message):
     """Why a unit ended early. Only a fault of the run's own counts against the run."""
 
-    owner: Literal["host", "run", "network", "volunteer"]
-    message: str = Field(max_length=2000)
+    owner: Owner
+    message: Sentence
 
     @classmethod
-    def of(cls, owner: Literal["host", "run", "network", "volunteer"], cause: object) -> "Fault":
+    def of(cls, owner: Owner, cause: object) -> "Fault":
         named = f"{type(cause).__name__}: {cause}" if isinstance(cause, Exception) else str(cause)
-        return cls(owner=owner, message=named[:2000])
+        return cls(owner=owner, message=printable(named[:2000]))
 
 
 class Report(Message):
@@ -73,18 +110,54 @@ class Report(Message):
     fault: Fault | None = None
 
 
+class Challenge(Message):
+    """Show this run's states at these two steps."""
+
+    id: Tally
+    run: Key
+    start: Tally
+    end: Tally
+
+
+Challenges = Annotated[list[Challenge], Field(max_length=16)]
+
+
 class Receipt(Message):
     accepted: int  # the segments that extended a run
+    keep: bool = False  # an audit is under way: hold the unit until a heartbeat settles it
+    prove: Challenges = Field(default_factory=list)
+
+
+class Proof(Message):
+    challenges: list[Tally] = Field(max_length=16)
+    states: Sha256 | None = None  # keyed RUN@STEP; None if the host can't show them
+
+
+class DeviceReport(Message):
+    name: Word
+    count: int = Field(ge=0, le=100_000)
+    throughputs: list[tuple[Tally, float]] = Field(default_factory=list, max_length=64)
 
 
 class Heartbeat(Message):
     steps_done: dict[LeaseId, Tally] = Field(max_length=10_000)
     pipelines: int = Field(ge=0, le=100_000)
+    devices: list[DeviceReport] | None = Field(default=None, max_length=128)  # None: as before
+
+
+class Standing(Message):
+    """What the server knows of a host."""
+
+    credit_flop: float = 0.0
+    utilization_factor: float | None = Field(default=None, ge=0.001, le=1)  # from its page
+    page: Annotated[str, Field(pattern=r"^/[A-Za-z0-9/_-]{1,200}$")] | None = None
 
 
 class HeartbeatReply(Message):
-    settled: list[LeaseId]  # nothing that the host does on these can count any more
+    settled: list[LeaseId]  # finished elsewhere, cancelled or audited: drop these
+    prove: dict[LeaseId, Challenges] = Field(default_factory=dict)
     next_seconds: float = Field(gt=0, le=86_400)
+    standing: Standing = Standing()
 
 
 # A researcher and the server
@@ -103,6 +176,10 @@ class Submitted(Message):
     runs: int
 
 
+class SweepChange(Message):
+    action: Literal["cancel", "retry"]
+
+
 class SweepProgress(Message):
     name: str
     task: Task
@@ -111,16 +188,23 @@ class SweepProgress(Message):
     steps: int
     steps_done: int
     hosts: int  # that hold some of it now
+    cancelled: bool = False
+    error: Sentence | None = None  # why the server stopped it
+    notes: list[Sentence] = Field(default_factory=list)  # why runs are waiting
 
     @property
     def unfinished(self) -> int:
         return self.runs.get("waiting", 0) + self.runs.get("running", 0)
 
 
+class SweepList(Message):
+    sweeps: list[SweepProgress]
+
+
 class RunResult(Message):
     """One run. The validation and test figures are the server's own."""
 
-    run: Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
+    run: Key
     status: RunStatus
     seed: int
     parameters: dict[str, JsonValue]
@@ -130,7 +214,8 @@ class RunResult(Message):
     test_loss: float | None = None
     val_accuracy: float | None = None
     test_accuracy: float | None = None
-    error: str | None = None
+    error: Sentence | None = None
+    has_weights: bool = False
     curve: list[tuple[float | None, float | None]] = Field(default_factory=list)
 
 

@@ -2,12 +2,15 @@
 
 import email.utils
 import hashlib
+import io
+import json
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import requests
 import tenacity
@@ -15,16 +18,19 @@ from pydantic import BaseModel, ValidationError
 
 from workunits.errors import InputError, MlcrunchError
 from workunits.files import publish, sha256_of
-from workunits.wire.messages import HASH_HEADER
+from workunits.wire.address import split_address
+from workunits.wire.messages import HASH_HEADER, printable
 
-_TIMEOUT_SECONDS = (10, 120)  # to connect, and between bytes
+_TIMEOUT_SECONDS = (10, 60)  # to connect, and between bytes
 _MAX_BACKOFF_SECONDS = 30
 _MAX_RETRY_AFTER_SECONDS = 3600
 _CHUNK_BYTES = 1 << 16
 _CORRUPT_TRIES = 3
+_LOOPBACK = ("127.0.0.1", "localhost", "::1")
 
 T = TypeVar("T")
 ReplyT = TypeVar("ReplyT", bound=BaseModel)
+Meter = Callable[[int], None]  # told of each chunk's bytes; it may sleep, to limit the rate
 
 
 class UnavailableError(MlcrunchError):
@@ -44,7 +50,11 @@ class RefusedError(InputError):
 
 
 class CorruptError(MlcrunchError):
-    """A download keeps arriving with the wrong hash."""
+    """A download keeps arriving with the wrong hash, or is larger than it may be."""
+
+
+def unmetered(count: int) -> None:
+    pass
 
 
 class Transport:
@@ -52,18 +62,21 @@ class Transport:
 
     def __init__(
         self,
-        url: str,
+        address: str,
         token: str = "",
         *,
         patience_seconds: float = 20.0,
+        reply_bytes: int = 1_000_000_000,
         on_retry: Callable[[str], None] = lambda problem: None,
         sleep: Callable[[float], None] = time.sleep,
     ) -> None:
-        self.url = check_url(url)
-        self._session = requests.Session()
+        self.url, fingerprint = split_address(address)
+        self._reply_bytes, self._bearer = reply_bytes, _Bearer(token)
+        self._session = _Session()
         # A proxy named in the environment can't reach this machine's loopback.
-        self._session.trust_env = urlsplit(url).hostname not in ("127.0.0.1", "localhost", "::1")
-        self._session.auth = _Bearer(token)
+        self._session.trust_env = urlsplit(self.url).hostname not in _LOOPBACK
+        if fingerprint:
+            self._session.mount(f"{self.url}/", _Pinned(fingerprint))
         self._retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(UnavailableError),
             stop=tenacity.stop_before_delay(patience_seconds),
@@ -83,95 +96,135 @@ class Transport:
         reply: type[ReplyT],
         body: BaseModel | None = None,
         query: Mapping[str, Any] | None = None,
+        wait_seconds: float = _TIMEOUT_SECONDS[1],
     ) -> ReplyT:
-        return self._retry(lambda: self._parse(self._send(method, path, body, params=query), reply))
+        given = body and body.model_dump(mode="json", exclude_defaults=True)
+        timeout = (_TIMEOUT_SECONDS[0], wait_seconds)
 
-    def poll(self, path: str, reply: type[ReplyT], body: BaseModel) -> ReplyT | float:
-        """PUT a request that may find nothing: the reply, or the seconds to wait."""
-
-        def attempt() -> ReplyT | float:
-            response = self._send("PUT", path, body)
-            empty = response.status_code == 204
-            return _retry_after(response) if empty else self._parse(response, reply)
+        def attempt() -> ReplyT:
+            with self._send(method, path, json=given, params=query, timeout=timeout) as response:
+                try:
+                    return reply.model_validate_json(_read(response, self._reply_bytes))
+                except (ValidationError, CorruptError):
+                    problem = f"{self.url} did not answer as a mlcrunch server."
+                    raise UnavailableError(problem) from None
 
         return self._retry(attempt)
 
     def fetch(self, path: str) -> bytes:
         """A small file, checked against the hash that comes with it."""
+
+        def attempt() -> bytes | None:
+            with self._send("GET", path) as response:
+                content = _read(response, self._reply_bytes)
+            sound = hashlib.sha256(content).hexdigest() == response.headers.get(HASH_HEADER)
+            return content if sound else None
+
         for _ in range(_CORRUPT_TRIES):
-            response = self._retry(lambda: self._send("GET", path))
-            if hashlib.sha256(response.content).hexdigest() == response.headers.get(HASH_HEADER):
-                return response.content
+            if (content := self._retry(attempt)) is not None:
+                return content
         raise CorruptError(f"{self.url}{path} keeps arriving damaged.")
 
-    def download(self, sha256: str, target: Path) -> None:
+    def download(self, sha256: str, target: Path, size: int, meter: Meter = unmetered) -> None:
         """Fetch a blob. What has arrived is kept beside the target, so that a new try goes on."""
         partial = target.with_name(f"{target.name}.partial")
         for _ in range(_CORRUPT_TRIES):
-            self._retry(lambda: self._append(f"/v1/blobs/{sha256}", partial))
+            self._retry(lambda: self._append(f"/v1/blobs/{sha256}", partial, size, meter))
             if sha256_of(partial) == sha256:
                 publish(partial, target)
                 return
             partial.unlink()
         raise CorruptError(f"Blob {sha256} keeps arriving damaged from {self.url}.")
 
-    def upload(self, source: Path, query: Mapping[str, str] | None = None) -> str:
+    def upload(
+        self, source: Path, query: Mapping[str, str] | None = None, meter: Meter = unmetered
+    ) -> str:
         """Send a file as a blob, and return its hash."""
         sha256 = sha256_of(source)
+        # The server may have to pass the whole file on to its store before it answers.
+        timeout = (_TIMEOUT_SECONDS[1], _TIMEOUT_SECONDS[1] + source.stat().st_size / 1e7)
 
         def attempt() -> None:
-            with source.open("rb") as file:
-                self._send("PUT", f"/v1/blobs/{sha256}", data=file, params=query)
+            with _MeteredFile(source, meter) as file:
+                options = {"data": file, "params": query, "timeout": timeout}
+                with self._send("PUT", f"/v1/blobs/{sha256}", **options) as response:
+                    _read(response, _CHUNK_BYTES)
 
         self._retry(attempt)
         return sha256
 
-    def _append(self, path: str, partial: Path) -> None:
-        have = partial.stat().st_size if partial.exists() else 0
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
+    def _append(self, path: str, partial: Path, size: int, meter: Meter) -> None:
+        partial.touch()
+        if (have := partial.stat().st_size) >= size:
+            return
+        headers = {"Range": f"bytes={have}-"} if have else {}
         try:
-            response = self._send("GET", path, headers=headers, stream=True)
+            with self._send("GET", path, headers=headers) as response:
+                with partial.open("ab" if response.status_code == 206 else "wb") as file:
+                    for chunk in response.iter_content(_CHUNK_BYTES):
+                        file.write(chunk[: size - file.tell()])
+                        meter(len(chunk))
+                        if file.tell() >= size:
+                            break
         except RefusedError as refusal:
-            if refusal.status == 416:  # It is all here; the hash will tell whether it is right.
-                return
-            raise
-        with response, partial.open("ab" if response.status_code == 206 else "wb") as file:
-            for chunk in response.iter_content(_CHUNK_BYTES):
-                file.write(chunk)
+            if refusal.status != 416:  # or else there is no more, and the hash will tell
+                raise
 
     def _retry(self, attempt: Callable[[], T]) -> T:
         def translated() -> T:
             try:
                 return attempt()
+            except requests.exceptions.SSLError as error:
+                raise UnavailableError(_distrust(self.url, _cause(error))) from None
             except requests.RequestException as error:
                 raise UnavailableError(f"{self.url} can't be reached: {_cause(error)}.") from None
 
         return self._retrying(translated)
 
-    def _send(
-        self, method: str, path: str, body: BaseModel | None = None, **options: Any
-    ) -> requests.Response:
-        if body is not None:
-            options["json"] = body.model_dump(mode="json", exclude_defaults=True)
-        response = self._session.request(
-            method, self.url + path, timeout=_TIMEOUT_SECONDS, **options
-        )
-        if response.status_code in (408, 429) or response.status_code >= 500:
-            problem = f"{self.url} can't answer now: {_detail(response)}"
-            raise UnavailableError(problem, _retry_after(response))
-        if response.status_code >= 400:
-            raise RefusedError(response.status_code, _detail(response))
-        return response
+    @contextmanager
+    def _send(self, method: str, path: str, **options: Any) -> Iterator[requests.Response]:
+        """Only a download may be sent elsewhere, and the token never goes with it."""
+        options = {"timeout": _TIMEOUT_SECONDS, "stream": True} | options
+        response = self._session.request(method, self.url + path, auth=self._bearer, **options)
+        if response.is_redirect and method == "GET" and path.startswith("/v1/blobs/"):
+            response.close()
+            elsewhere = urljoin(self.url, response.headers["Location"])
+            response = self._session.get(elsewhere, auth=_Bearer(""), **options)
+        with response:
+            if response.status_code in (408, 429) or response.status_code >= 500:
+                problem = f"{self.url} can't answer now: {_detail(response)}"
+                raise UnavailableError(problem, _retry_after(response))
+            if response.status_code >= 300:
+                raise RefusedError(response.status_code, _detail(response))
+            yield response
 
-    def _parse(self, response: requests.Response, reply: type[ReplyT]) -> ReplyT:
-        try:
-            return reply.model_validate_json(response.content)
-        except ValidationError:
-            raise UnavailableError(f"{self.url} did not answer as a mlcrunch server.") from None
+
+class _Session(requests.Session):
+    def __init__(self) -> None:
+        super().__init__()
+        self.headers["Accept-Encoding"] = "identity"
+
+    def get_redirect_target(self, resp: requests.Response) -> None:
+        """requests would follow it, or at least read its body, however large."""
+
+
+class _Pinned(requests.adapters.HTTPAdapter):
+    """Accepts one certificate, whoever signed it, and no other."""
+
+    def __init__(self, fingerprint: str) -> None:
+        self._fingerprint = fingerprint
+        super().__init__()
+
+    def build_connection_pool_key_attributes(self, *given: Any, **named: Any) -> Any:
+        host, _ = super().build_connection_pool_key_attributes(*given, **named)
+        return host, {"cert_reqs": "CERT_NONE", "assert_fingerprint": self._fingerprint}
+
+    def cert_verify(self, *_: Any) -> None:  # type: ignore[override]
+        """urllib3 checks the fingerprint, before a byte of any request is sent."""
 
 
 class _Bearer(requests.auth.AuthBase):
-    """As `auth`, a token overrides .netrc, and is dropped on a redirect to another host."""
+    """As `auth`, it overrides .netrc."""
 
     def __init__(self, token: str) -> None:
         self._token = token.strip()
@@ -184,15 +237,24 @@ class _Bearer(requests.auth.AuthBase):
         return request
 
 
-def check_url(url: str) -> str:
-    try:
-        parts = urlsplit(url)
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        sound = False
-    if not sound:
-        raise InputError(f"'{url}' is not a server's address. Write it as http://HOST:PORT.")
-    return url.rstrip("/")
+class _MeteredFile(io.FileIO):
+    def __init__(self, path: Path, meter: Meter) -> None:
+        super().__init__(path)
+        self._meter = meter
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        chunk = super().read(size)
+        self._meter(len(chunk))
+        return chunk
+
+
+def _read(response: requests.Response, most_bytes: int) -> bytes:
+    content = bytearray()
+    for chunk in response.iter_content(_CHUNK_BYTES):
+        content += chunk
+        if len(content) > most_bytes:
+            raise CorruptError(f"{response.url} sent over {most_bytes:,} bytes.")
+    return bytes(content)
 
 
 def _failure(state: tenacity.RetryCallState) -> UnavailableError:
@@ -213,19 +275,31 @@ def _retry_after(response: requests.Response) -> float:
         seconds = float(given)
     except ValueError:
         date = email.utils.parsedate_tz(given)
-        seconds = email.utils.mktime_tz(date) - time.time() if date else 0.0
+        seconds = email.utils.mktime_tz(date) - time.time() if date and date[0] < 9999 else 0.0
     return 0.0 if math.isnan(seconds) else min(max(seconds, 0.0), _MAX_RETRY_AFTER_SECONDS)
 
 
 def _detail(response: requests.Response) -> str:
     try:
-        return str(response.json()["detail"])
-    except (ValueError, KeyError, TypeError):
-        return f"{response.url} answered {response.status_code} {response.reason}."
+        detail = str(json.loads(_read(response, _CHUNK_BYTES))["detail"])
+    except (ValueError, KeyError, TypeError, RecursionError, CorruptError):
+        detail = f"{response.url.split('?')[0]} answered {response.status_code} {response.reason}."
+        if response.is_redirect:
+            detail += f" Its address may now be {response.headers['Location']}."
+    return printable(detail[:2000])
+
+
+def _distrust(url: str, cause: str) -> str:
+    if "ingerprint" in cause or "CERTIFICATE_VERIFY_FAILED" in cause:
+        return (
+            f"{url} has a certificate that can't be trusted ({cause}). Use the whole address that "
+            "its operator gives, with the fingerprint after the '#'."
+        )
+    return f"{url} can't be reached: {cause}."
 
 
 def _cause(error: BaseException) -> str:
     """The innermost error's words, without the layers that requests wraps around them."""
     while (inner := error.__cause__ or error.__context__) is not None:
         error = inner
-    return getattr(error, "strerror", None) or str(error) or type(error).__name__
+    return printable(getattr(error, "strerror", None) or str(error) or type(error).__name__)

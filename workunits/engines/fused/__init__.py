@@ -14,7 +14,7 @@ from workunits.engines.fused.compiler import pointer, run
 from workunits.engines.fused.optimizer import Optimizer
 from workunits.engines.fused.vector import WIDTH
 from workunits.engines.fused.workspace import Workspace, aligned_zeros
-from workunits.formats.dataset import Rows
+from workunits.formats.rows import AnyRows
 from workunits.formats.state import Floats
 
 
@@ -25,20 +25,23 @@ class FusedStack:
         self._shape, self._runs = setup.shape, setup.runs
         self._count = setup.shape.network.weight_count
         self._size = -(-self._count // WIDTH)  # in `Vec`s
-        self._states = aligned_zeros(len(setup.runs), 1 + setup.shape.moment_count, self._size * WIDTH)
+        self._states = aligned_zeros(
+            len(setup.runs), 1 + setup.shape.moment_count, self._size * WIDTH
+        )
         self._states[:, 0, : self._count] = setup.weights
         self._states[:, 1:, : self._count] = setup.moments
         self._gradient = aligned_zeros(self._size + 1, WIDTH)
         self._workspace = Workspace(setup.shape)
 
-    def advance(self, rows: Rows, order: NDArray[np.int64], step: int) -> Floats:
-        shape = self._shape
+    def advance(self, rows: AnyRows, order: NDArray[np.int64], step: int) -> Floats:
+        shape, (rows, order) = self._shape, rows.window(order)
         classifies = shape.task == "classification"
         x = _checked(rows.x, np.float32, shape.network.input)
         y = _checked(rows.y, np.int32 if classifies else np.float32, shape.target)
         if order.min() < 0 or order.max() >= min(len(x), len(y)):
             raise IndexError("the order names a row that there isn't")
         losses = np.empty((len(order), -(-order.shape[1] // shape.batch_size)), np.float32)
+        lr_factors = np.array(shape.lr_factors(step, losses.shape[1]))
         for index, own in enumerate(self._runs):
             indices = np.ascontiguousarray(order[index], np.int64)
             job = runner.Training(
@@ -51,6 +54,7 @@ class FusedStack:
                 batch_size=shape.batch_size,
                 seed=own.seed,
                 first_step=step,
+                lr_factors=pointer(lr_factors),
                 losses=pointer(losses[index]),
             )
             run(runner.train, job)
@@ -82,6 +86,7 @@ class FusedStack:
             lr=own.lr,
             penalty=0.0 if decoupled else own.weight_decay,
             decay=own.weight_decay if decoupled else 0.0,
+            clip_norm=self._shape.clip_norm or 0.0,
         )
 
 

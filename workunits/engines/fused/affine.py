@@ -1,6 +1,6 @@
 """y = weight @ x + bias at one position, and its gradients: all that layers need of matrices.
 
-A product starts to fetch memory from `soon` on. Any address will do.
+While a product computes, it fetches `count` vectors from `soon` on. Any address will do.
 """
 
 from typing import NamedTuple
@@ -8,9 +8,16 @@ from typing import NamedTuple
 from workunits.engines.fused import tiles
 from workunits.engines.fused.compiler import helper, inline
 from workunits.engines.fused.records import Slab
-from workunits.engines.fused.tiles import HALF
-from workunits.engines.fused.vector import CACHE_LINE, WIDTH, Scalars, Vecs, prefetch, scalars, total
-
+from workunits.engines.fused.tiles import HALF, TILE_HEIGHT
+from workunits.engines.fused.vector import (
+    CACHE_LINE,
+    WIDTH,
+    Scalars,
+    Vecs,
+    prefetch,
+    scalars,
+    total,
+)
 
 _STEPS_FOR_DOTS, _MOST_STEPS = 8, 16
 _CHUNK_VECS = 2400  # of gradients, which should stay in the second-level cache
@@ -40,13 +47,20 @@ def affine_at(slab: Slab, weight: int, bias: int, inputs: int, outputs: int) -> 
 
 
 @helper
-def apply(affine: Affine, x: Vecs, y: Vecs, soon: Vecs) -> None:
-    tiles.multiply(affine.weight, affine.bias, affine.outputs, affine.inputs, x, y, soon)
+def apply(affine: Affine, x: Vecs, y: Vecs, soon: Vecs, count: int) -> None:
+    weight, bias, pace = affine.weight, affine.bias, _pace(affine, count)
+    tiles.multiply(weight, bias, affine.outputs, affine.inputs, x, y, soon, pace)
 
 
 @helper
-def input_gradient(affine: Affine, dy: Vecs, dx: Vecs, soon: Vecs) -> None:
-    tiles.multiply_transposed(affine.weight, affine.outputs, affine.inputs, dy, dx, soon)
+def input_gradient(affine: Affine, dy: Vecs, dx: Vecs, soon: Vecs, count: int) -> None:
+    pace = _pace(affine, count)
+    tiles.multiply_transposed(affine.weight, affine.outputs, affine.inputs, dy, dx, soon, pace)
+
+
+@inline
+def _pace(affine: Affine, count: int) -> int:
+    return min(CACHE_LINE, int(count * WIDTH * TILE_HEIGHT / (affine.inputs * affine.outputs)))
 
 
 @helper

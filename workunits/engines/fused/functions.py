@@ -85,6 +85,8 @@ def normal_density(x: Vec) -> Vec:
 def normal_share(x: Vec) -> Vec:
     """The normal distribution function, to 7.5e-8 (Abramowitz and Stegun, 26.2.17)."""
     t = 1.0 / (1.0 + 0.2316419 * absolute(x))
-    series = 0.319381530 + t * (-0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429)))
+    series = 0.319381530 + t * (
+        -0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))
+    )
     tail = normal_density(x) * t * series
     return where(x < 0.0, tail, 1.0 - tail)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from workunits.engines.fused import functions
 from workunits.engines.fused.compiler import helper, inline
 from workunits.engines.fused.vector import (
-    Mask,
+    Scalars,
     Vec,
     Vecs,
     absolute,
@@ -16,6 +16,9 @@ from workunits.engines.fused.vector import (
     where,
 )
 
+KINDS = ("mse", "l1", "huber", "binary", "cross_entropy")
+_MSE, _L1, _HUBER, _BINARY, _CROSS_ENTROPY = range(len(KINDS))
+
 
 class Loss(NamedTuple):
     y: Vecs  # [positions, outputs]
@@ -23,7 +26,10 @@ class Loss(NamedTuple):
     targets: Vecs  # like y, or the bits of int32 class indices [positions]
     positions: int
     outputs: int
+    kind: int
     classifies: int
+    scales: Scalars  # [outputs], from normalized targets to raw units
+    scaled: int  # 0 if they are all 1
 
 
 @inline
@@ -32,31 +38,72 @@ def target_size(loss: Loss) -> int:
 
 
 @helper
-def measure(loss: Loss, rows: int) -> float:
-    """Only the first `rows` lanes count, and the others get no gradient."""
-    real, summed = first_lanes(rows), 0.0
+def measure(loss: Loss, rows: int) -> tuple[float, float]:
+    """The sum in raw units, and its number of terms.
+
+    Only targets that are present, in the first `rows` lanes, count and get a gradient.
+    """
+    real, summed, terms = where(first_lanes(rows), 1.0, 0.0), 0.0, 0.0
     for at in range(loss.positions):
         y, dy = loss.y + at * loss.outputs, loss.dy + at * loss.outputs
         if loss.classifies:
-            losses = _cross_entropy(y, bits_as_number(loss.targets[at]), loss.outputs, real, dy)
+            label = bits_as_number(loss.targets[at])
+            counted = where(label < 0.0, 0.0, real)
+            if loss.kind == _CROSS_ENTROPY:
+                losses = _cross_entropy(y, label, loss.outputs, counted, dy)
+            else:
+                losses = _one_against_all(y, label, loss.outputs, counted, dy)
         else:
-            losses = _squared_error(y, loss.targets + at * loss.outputs, loss.outputs, real, dy)
-        summed += total(where(real, losses, 0.0))
-    return summed
+            losses, counted = _numbers(loss, y, loss.targets + at * loss.outputs, real, dy)
+        summed += total(where(counted > 0.0, losses, 0.0))
+        terms += total(counted)
+    return summed, terms
 
 
 @inline
-def _squared_error(y: Vecs, targets: Vecs, count: int, real: Mask, dy: Vecs) -> Vec:
+def _error(kind: int, y: Vec, target: Vec) -> tuple[Vec, Vec]:
+    """One number's loss, and its slope."""
+    error = y - target
+    if kind == _MSE:
+        return error * error, error + error
+    if kind == _L1:
+        return absolute(error), where(error > 0.0, 1.0, where(error < 0.0, -1.0, error))
+    if kind == _HUBER:
+        slope = functions.at_most(functions.at_least(error, -1.0), 1.0)
+        return slope * (error - 0.5 * slope), slope
+    softplus = functions.at_least(y, 0.0) + functions.log1p(functions.exp(-absolute(y)))
+    return softplus - y * target, functions.sigmoid(y) - target
+
+
+@inline
+def _numbers(loss: Loss, y: Vecs, targets: Vecs, real: Vec, dy: Vecs) -> tuple[Vec, Vec]:
+    losses = terms = splat(0.0)
+    for i in range(loss.outputs):
+        counted = where(absolute(targets[i]) > -1.0, real, 0.0)  # false only for NaN
+        own, slope = _error(loss.kind, y[i], targets[i])
+        if loss.scaled:
+            scale = splat(loss.scales[i])
+            own = _error(loss.kind, y[i] * scale, targets[i] * scale)[0]
+        dy[i] = where(counted > 0.0, slope, 0.0)
+        losses += where(counted > 0.0, own, 0.0)
+        terms += counted
+    return losses, terms
+
+
+@inline
+def _one_against_all(logits: Vecs, label: Vec, count: int, counted: Vec, dy: Vecs) -> Vec:
+    """A lone logit stands for the second of two classes."""
     losses = splat(0.0)
     for i in range(count):
-        error = y[i] - targets[i]
-        losses += error * error
-        dy[i] = where(real, error + error, 0.0)
-    return losses
+        hot = where(absolute(label - (i + (count == 1))) < 0.5, 1.0, 0.0)
+        own, slope = _error(_BINARY, logits[i], hot)
+        dy[i] = where(counted > 0.0, slope / count, 0.0)
+        losses += own
+    return losses / count
 
 
 @inline
-def _cross_entropy(logits: Vecs, label: Vec, classes: int, real: Mask, dy: Vecs) -> Vec:
+def _cross_entropy(logits: Vecs, label: Vec, classes: int, counted: Vec, dy: Vecs) -> Vec:
     highest = logits[0]
     for i in range(1, classes):
         highest = functions.at_least(logits[i], highest)
@@ -67,5 +114,6 @@ def _cross_entropy(logits: Vecs, label: Vec, classes: int, real: Mask, dy: Vecs)
         chosen = where(absolute(label - i) < 0.5, logits[i], chosen)
     share = 1.0 / weight
     for i in range(classes):
-        dy[i] = where(real, dy[i] * share - where(absolute(label - i) < 0.5, 1.0, 0.0), 0.0)
+        slope = dy[i] * share - where(absolute(label - i) < 0.5, 1.0, 0.0)
+        dy[i] = where(counted > 0.0, slope, 0.0)
     return functions.log1p(weight - 1.0) + (highest - chosen)

@@ -1,10 +1,11 @@
 """PyTorch's SGD, Adam and AdamW, in one pass over the flat weights."""
 
+import math
 from typing import NamedTuple
 
 from workunits.engines.fused.compiler import helper, inline
-from workunits.engines.fused.vector import Vec, Vecs, splat, sqrt
-from workunits.spec.shape import ADAM_BETAS, ADAM_EPSILON
+from workunits.engines.fused.vector import Vec, Vecs, splat, sqrt, total
+from workunits.spec.shape import ADAM_BETAS, ADAM_EPSILON, CLIP_EPSILON
 
 _BETA1, _BETA2 = ADAM_BETAS
 
@@ -19,15 +20,28 @@ class Optimizer(NamedTuple):
     lr: float
     penalty: float  # weight decay that joins the gradient
     decay: float  # and AdamW's, which doesn't
+    clip_norm: float  # 0 for none
 
 
 @helper
-def update(optimizer: Optimizer, scale: float, step: int) -> None:
+def update(optimizer: Optimizer, scale: float, step: int, lr_factor: float) -> None:
     """Take a step along `scale` times the gradient, and leave the gradient at zero."""
+    if optimizer.clip_norm:
+        share = optimizer.clip_norm / (_norm(optimizer, splat(scale)) + CLIP_EPSILON)
+        scale *= 1.0 if share > 1 else share
     if optimizer.moment_count == 2:
-        _adam(optimizer, splat(scale), step + 1.0)
+        _adam(optimizer, splat(scale), optimizer.lr * lr_factor, step + 1.0)
     else:
-        _sgd(optimizer, splat(scale))
+        _sgd(optimizer, splat(scale), optimizer.lr * lr_factor)
+
+
+@inline
+def _norm(optimizer: Optimizer, scale: Vec) -> float:
+    squares = splat(0.0)
+    for i in range(optimizer.size):
+        gradient = optimizer.gradient[i] * scale
+        squares += gradient * gradient
+    return math.sqrt(total(squares))
 
 
 @inline
@@ -38,21 +52,21 @@ def _take_gradient(optimizer: Optimizer, scale: Vec, i: int) -> Vec:
 
 
 @inline
-def _sgd(optimizer: Optimizer, scale: Vec) -> None:
+def _sgd(optimizer: Optimizer, scale: Vec, lr: float) -> None:
     for i in range(optimizer.size):
         gradient = _take_gradient(optimizer, scale, i)
         if optimizer.moment_count:
             gradient = optimizer.moments[i] = optimizer.momentum * optimizer.moments[i] + gradient
-        optimizer.weights[i] -= optimizer.lr * gradient
+        optimizer.weights[i] -= lr * gradient
 
 
 @inline
-def _adam(optimizer: Optimizer, scale: Vec, count: float) -> None:
+def _adam(optimizer: Optimizer, scale: Vec, lr: float, count: float) -> None:
     means, squares = optimizer.moments, optimizer.moments + optimizer.size
     # Both bias corrections are folded into the rate and epsilon.
     root = (1 - _BETA2**count) ** 0.5
-    rate, epsilon = optimizer.lr * root / (1 - _BETA1**count), ADAM_EPSILON * root
-    kept = 1 - optimizer.lr * optimizer.decay
+    rate, epsilon = lr * root / (1 - _BETA1**count), ADAM_EPSILON * root
+    kept = 1 - lr * optimizer.decay
     for i in range(optimizer.size):
         gradient = _take_gradient(optimizer, scale, i)
         mean = means[i] = means[i] + (1 - _BETA1) * (gradient - means[i])

@@ -31,6 +31,7 @@ class Training(NamedTuple):
     batch_size: int
     seed: int
     first_step: int
+    lr_factors: Pointer[float]  # [batches]
     losses: Scalars  # [batches]
 
 
@@ -46,12 +47,14 @@ class Prediction(NamedTuple):
 def train(jobs: Pointer[Training]) -> None:
     job, mode = jobs[0], denormals.flush()
     for batch, first in enumerate(range(0, job.rows, job.batch_size)):
-        rows, step, summed = min(job.batch_size, job.rows - first), job.first_step + batch, 0.0
+        rows, step = min(job.batch_size, job.rows - first), job.first_step + batch
+        summed = terms = 0.0
         for done in range(0, rows, WIDTH):
-            summed += _learn(job, first + done, done, min(WIDTH, rows - done), step)
-        terms = rows * target_size(job.program.loss)
+            slab_sum, slab_terms = _learn(job, first + done, done, min(WIDTH, rows - done), step)
+            summed, terms = summed + slab_sum, terms + slab_terms
+        terms = max(terms, 1.0)
         job.losses[batch] = np.float32(summed / terms)
-        update(job.optimizer, 1 / terms, step)
+        update(job.optimizer, 1 / terms, step, job.lr_factors[batch])
     denormals.restore(mode)
 
 
@@ -68,8 +71,8 @@ def predict(jobs: Pointer[Prediction]) -> None:
 
 
 @inline
-def _learn(job: Training, at: int, first_row: int, count: int, step: int) -> float:
-    """Add the gradient of the `count` rows from `order[at]` on, and return their summed loss."""
+def _learn(job: Training, at: int, first_row: int, count: int, step: int) -> tuple[float, float]:
+    """Add the gradient of the `count` rows from `order[at]` on, and `measure` their loss."""
     program, order = job.program, job.order + at
     weights, gradient = scalars(job.optimizer.weights), scalars(job.optimizer.gradient)
     slab = Slab(weights, gradient, program.square, program.scratch, first_row, job.seed, step)
@@ -79,13 +82,13 @@ def _learn(job: Training, at: int, first_row: int, count: int, step: int) -> flo
     coming = min(WIDTH, job.rows - at - count)
     slabs.expect(job.x, _input_size(program), order + count, coming)
     slabs.expect(job.y, targets, order + count, coming)
-    summed = measure(program.loss, count)
+    measured = measure(program.loss, count)
     for index in range(program.layer_count - 1, -1, -1):
         layer = program.layers[index]
         _call(layer.backward, layer, slab)
         if not layer.wants_dx:
             break
-    return summed
+    return measured
 
 
 @helper

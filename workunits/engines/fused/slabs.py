@@ -3,13 +3,23 @@
 from workunits.engines.fused import tiles
 from workunits.engines.fused.compiler import Pointer, helper
 from workunits.engines.fused.tiles import HALF
-from workunits.engines.fused.vector import CACHE_LINE, WIDTH, Scalars, Vecs, copy_lanes, prefetch, scalars
+from workunits.engines.fused.vector import (
+    CACHE_LINE,
+    WIDTH,
+    Scalars,
+    Vecs,
+    copy_lanes,
+    prefetch,
+    scalars,
+)
 
 _MOST_PREFETCHED = 512  # of a row; the processor's own prefetcher finds the rest
 
 
 @helper
-def gather(rows: Scalars, size: int, order: Pointer[int], count: int, x: Vecs, square: Vecs) -> None:
+def gather(
+    rows: Scalars, size: int, order: Pointer[int], count: int, x: Vecs, square: Vecs
+) -> None:
     """x [size] = rows [order[:count], size]. Up to `HALF` vectors after x are overwritten.
 
     Spare lanes repeat the last row: unlike zeros, that can't overflow where no real row does.

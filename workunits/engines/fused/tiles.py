@@ -12,13 +12,14 @@ from workunits.engines.fused.vector import (
     AVX512,
     CACHE_LINE,
     FLOAT,
-    prefetch,
+    INT32,
     FUSABLE,
     WIDTH,
     Scalars,
     Vecs,
     first_lanes,
     instruction,
+    prefetch,
     scalars,
     shuffle,
     spread,
@@ -28,6 +29,7 @@ from workunits.engines.fused.vector import (
 HALF = WIDTH // 2
 # The sides of tiles. The first fills the registers with sums; the others finish what it leaves.
 _HEIGHTS = (12, 8, 4, 2, 1) if AVX512 else (6, 4, 2, 1)
+TILE_HEIGHT = _HEIGHTS[0]
 _DOT_HEIGHTS, _DOT_WIDTHS = ((4, 1), (6, 3, 1)) if AVX512 else ((4, 1), (3, 1))
 
 _Value = ir.Value
@@ -85,19 +87,20 @@ def _product(
         yield [(row, own.value()) for row, own in sums]
 
 
-def _reader(builder: ir.IRBuilder, x: _Value, soon: _Value) -> Callable[[_Value], _Value]:
-    """Reads x[k], and each time asks memory for one more `Vec` from `soon` on.
+def _reader(
+    builder: ir.IRBuilder, x: _Value, soon: _Value, pace: _Value
+) -> Callable[[_Value], _Value]:
+    """Reads x[k], and each time asks memory for `pace` more numbers from `soon` on.
 
     A processor waits for only a dozen lines at once. A long sequence's activations can arrive
     while it computes only if they are asked for in a trickle, from the innermost loop.
     """
-    cursor = cgutils.alloca_once_value(builder, soon)
+    cursor = cgutils.alloca_once_value(builder, scalars(builder, soon))
 
     def read(k: _Value) -> _Value:
         at = builder.load(cursor)
-        for lane in range(0, WIDTH, CACHE_LINE):
-            prefetch(builder, builder.gep(scalars(builder, at), [_INDEX(lane)]))
-        builder.store(builder.gep(at, [_INDEX(1)]), cursor)
+        prefetch(builder, at)
+        builder.store(builder.gep(at, [pace]), cursor)
         return builder.load(builder.gep(x, [k]))
 
     return read
@@ -113,7 +116,7 @@ def _row(builder: ir.IRBuilder, at: _Value, row: _Value, stride: _Value, lanes: 
     return builder.bitcast(first, ir.VectorType(FLOAT, lanes).as_pointer())
 
 
-@instruction(Scalars, Scalars, int, int, Vecs, Vecs, Vecs)
+@instruction(Scalars, Scalars, int, int, Vecs, Vecs, Vecs, int)
 def multiply(
     builder: ir.IRBuilder,
     matrix: _Value,
@@ -123,6 +126,7 @@ def multiply(
     x: _Value,
     y: _Value,
     soon: _Value,
+    pace: _Value,
 ) -> None:
     """y [rows] = matrix [rows, columns] @ x [columns] + bias [rows]"""
     for sums in _product(
@@ -131,15 +135,22 @@ def multiply(
         columns,
         lambda row: spread(builder, builder.load(builder.gep(bias, [row]))),
         lambda row, k: _cell(builder, matrix, row, columns, k),
-        _reader(builder, x, soon),
+        _reader(builder, x, soon, pace),
     ):
         for row, value in sums:
             builder.store(value, builder.gep(y, [row]))
 
 
-@instruction(Scalars, int, int, Vecs, Vecs, Vecs)
+@instruction(Scalars, int, int, Vecs, Vecs, Vecs, int)
 def multiply_transposed(
-    builder: ir.IRBuilder, matrix: _Value, rows: _Value, columns: _Value, y: _Value, x: _Value, soon: _Value
+    builder: ir.IRBuilder,
+    matrix: _Value,
+    rows: _Value,
+    columns: _Value,
+    y: _Value,
+    x: _Value,
+    soon: _Value,
+    pace: _Value,
 ) -> None:
     """x [columns] = matrix [rows, columns].T @ y [rows]"""
     for sums in _product(
@@ -148,7 +159,7 @@ def multiply_transposed(
         rows,
         lambda column: _zeros(WIDTH),
         lambda column, k: _cell(builder, matrix, k, columns, column),
-        _reader(builder, y, soon),
+        _reader(builder, y, soon, pace),
     ):
         for column, value in sums:
             builder.store(value, builder.gep(x, [column]))
@@ -171,19 +182,27 @@ def _outer(lanes: int) -> Callable[..., None]:
         in rising order, with the lanes past `columns` as they were. The matrix needs a `Vec` of
         room after it.
         """
-        wanted, width = first_lanes(builder, columns, lanes), _INDEX(WIDTH)
+        bits, width = ir.VectorType(INT32, lanes), _INDEX(WIDTH)
+        wanted = builder.sext(first_lanes(builder, columns, lanes), bits)
+
+        def start(row: _Value) -> _Value:
+            for lane in range(0, lanes, CACHE_LINE):
+                prefetch(builder, _cell(builder, matrix, row, stride, _INDEX(lane)))
+            return _zeros(lanes)
+
         for sums in _product(
             builder,
             rows,
             width,
-            lambda row: _zeros(lanes),
+            start,
             lambda row, k: _cell(builder, y, row, width, k),
             lambda k: builder.load(_row(builder, x, k, width, lanes)),
         ):
             places = [_row(builder, matrix, row, stride, lanes) for row, _ in sums]
             olds = [builder.load(place, align=4) for place in places]
             for place, old, (_, value) in zip(places, olds, sums, strict=True):
-                builder.store(builder.select(wanted, builder.fadd(old, value), old), place, align=4)
+                masked = builder.and_(builder.bitcast(value, bits), wanted)
+                builder.store(builder.fadd(old, builder.bitcast(masked, old.type)), place, align=4)
 
     return add_outer
 
@@ -209,7 +228,9 @@ def add_dots(
 
     for across in _tiles(builder, columns, _DOT_WIDTHS):
         for down in _tiles(builder, rows, _DOT_HEIGHTS):
-            cells = [(row, column, _Sum(builder, _zeros(HALF))) for row in down for column in across]
+            cells = [
+                (row, column, _Sum(builder, _zeros(HALF))) for row in down for column in across
+            ]
             with cgutils.for_range(builder, steps) as t:
                 for which in map(_INDEX, range(2)):
                     for row, column, own in cells:  # LLVM loads each operand once.
@@ -238,6 +259,8 @@ def transpose_block(
         lower = [lane + size for lane in upper]
         for top in (row for row in range(HALF) if not row & size):
             pair = rows[top], rows[top + size]
-            rows[top], rows[top + size] = (shuffle(builder, *pair, lanes) for lanes in (upper, lower))
+            rows[top], rows[top + size] = (
+                shuffle(builder, *pair, lanes) for lanes in (upper, lower)
+            )
     for row, value in enumerate(rows):
         builder.store(value, place(target, row, stride), align=4)

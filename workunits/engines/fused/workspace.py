@@ -5,9 +5,9 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from workunits.engines.fused import loss
 from workunits.engines.fused.compiler import Pointer, address_of, pack, pointer
 from workunits.engines.fused.layers import plan_layers
-from workunits.engines.fused.loss import Loss
 from workunits.engines.fused.records import Layer, Plan
 from workunits.engines.fused.runner import Program
 from workunits.engines.fused.tiles import HALF
@@ -45,15 +45,30 @@ class _Layout:
             layer = self._place(plan, x, dx, dy, wants_dx)
             table += pack(layer)
             x, dx, dy, wants_dx = layer.y, dy, dx, wants_dx or plan.weights is not None
-        *positions, outputs = shape.network.output
-        targets = self._take(math.prod(shape.target))
         self._table = np.frombuffer(table, np.int64)
+        self._scales = np.array(shape.target_scale, np.float32)
         self.program = Program(
             layers=pointer(self._table),
             layer_count=len(plans),
-            loss=Loss(x, dx, targets, math.prod(positions), outputs, shape.task == "classification"),
+            loss=self._place_loss(shape, x, dx),
             square=self._take(WIDTH),
             scratch=self._take(max(plan.scratch for plan in plans)),
+        )
+
+    def _place_loss(self, shape: Shape, y: Vecs, dy: Vecs) -> loss.Loss:
+        *positions, outputs = shape.network.output
+        if len(self._scales) not in (0, outputs):
+            raise ValueError(f"there are {len(self._scales)} scales for {outputs} outputs")
+        return loss.Loss(
+            y=y,
+            dy=dy,
+            targets=self._take(math.prod(shape.target)),
+            positions=math.prod(positions),
+            outputs=outputs,
+            kind=loss.KINDS.index(shape.loss),
+            classifies=shape.task == "classification",
+            scales=pointer(self._scales),
+            scaled=len(self._scales),
         )
 
     def _place(self, plan: Plan, x: Vecs, dx: Vecs, dy: Vecs, wants_dx: bool) -> Layer:

@@ -1,46 +1,59 @@
-"""The `stacked` engine: many runs as one batched model, so that they share torch's overhead."""
+"""The `stacked` engine: many runs as one batched model, so that they share torch's overhead.
+
+A step reads only tensors that are on the device already, so a card is never waited for between
+steps, and a step can be recorded as a CUDA graph.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
 
 from workunits.engines import StackSetup
+from workunits.engines.criterion import Criterion
+from workunits.engines.stacked.graphs import Replayed
 from workunits.engines.stacked.model import StackedModel
 from workunits.engines.stacked.optimizer import StackedOptimizer
-from workunits.engines.torch_common import place_rows, to_numpy
-from workunits.formats.dataset import Rows
+from workunits.engines.torch_common import place_rows, prepare_process, to_numpy
+from workunits.formats.rows import AnyRows
 from workunits.formats.state import Floats
 
 
 class StackedStack:
     def __init__(self, setup: StackSetup) -> None:
+        prepare_process(setup.device)
         self._shape, self._device = setup.shape, setup.device
         self._weights = torch.tensor(setup.weights, device=setup.device)
         self._moments = torch.tensor(setup.moments, device=setup.device)
-        self._model = StackedModel(setup.shape.network, setup.runs, self._weights)
+        self._model = StackedModel(setup, self._weights)
+        self._criterion = Criterion(setup.shape, self._weights)
         self._optimizer = StackedOptimizer(setup.shape, setup.runs, self._weights, self._moments)
+        self._replayed = Replayed() if "graphs" in setup.aids else None
 
-    def advance(self, rows: Rows, order: NDArray[np.int64], step: int) -> Floats:
-        x, y = place_rows(rows, self._device, self._weights.dtype)
-        batches = torch.from_numpy(order).to(self._device).split(self._shape.batch_size, dim=1)
+    def advance(self, rows: AnyRows, order: NDArray[np.int64], step: int) -> Floats:
+        return to_numpy(self.take_steps(rows, order, step))
+
+    def take_steps(self, rows: AnyRows, order: NDArray[np.int64], step: int) -> Tensor:
+        x, y, indices = place_rows(rows, order, self._device, self._weights.dtype)
+        batches = indices.split(self._shape.batch_size, dim=1)
+        steps = torch.arange(step, step + len(batches), device=self._device)
+        rates = self._optimizer.rates(step, len(batches))
+        take: Callable[..., Tensor] = self._take_step
+        if self._replayed is not None:
+            take = self._replayed.wrap(take)
         losses = [
-            self.take_step(_gather(x, batch), _gather(y, batch), at)
-            for at, batch in enumerate(batches, step)
+            take(_gather(x, batch), _gather(y, batch), at, own)
+            for batch, at, own in zip(batches, steps, rates, strict=True)
         ]
-        return to_numpy(torch.stack(losses, dim=1))
+        return torch.stack(losses, dim=1)
 
-    def take_step(self, x: Tensor, y: Tensor, step: int) -> Tensor:
+    def _take_step(self, x: Tensor, y: Tensor, step: Tensor, rates: Tensor) -> Tensor:
         """Train on x and y [runs, batch, ...], and return each run's loss."""
-        outputs = self._model.forward(x, step)
-        if self._shape.task == "classification":
-            errors = functional.cross_entropy(outputs.flatten(0, -2), y.flatten(), reduction="none")
-        else:
-            errors = functional.mse_loss(outputs, y, reduction="none")
-        losses = errors.reshape(len(x), -1).mean(dim=1)
-        self._optimizer.update(self._model.gradient(losses), step)
-        return losses.detach()
+        losses, reported = self._criterion(self._model.forward(x, step), y)
+        self._optimizer.update(self._model.gradient(losses), rates)
+        return reported
 
     @torch.no_grad()
     def predict(self, x: Floats) -> Floats:

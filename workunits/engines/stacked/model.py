@@ -1,97 +1,87 @@
 """A network for many runs at once. Every tensor here has the runs as its first axis."""
 
 from collections.abc import Sequence
-from typing import assert_never
 
 import torch
 from torch import Tensor
 
-from workunits.engines.modules import ACTIVATIONS
+from workunits.engines import StackSetup
+from workunits.engines.modules import module_for
+from workunits.engines.stacked import operations, recurrent
 from workunits.engines.torch_common import drop_out
 from workunits.spec import layers, randomness
-from workunits.spec.shape import Network, Placed, Run
-
-_ACTIVATIONS = {kind: module() for kind, module in ACTIVATIONS.items()}
+from workunits.spec.network import Placed
 
 
 class StackedModel:
-    def __init__(self, network: Network, runs: Sequence[Run], weights: Tensor) -> None:
-        self._network = network
-        self._seeds = torch.tensor([[run.seed] for run in runs], device=weights.device)
+    def __init__(self, setup: StackSetup, weights: Tensor) -> None:
+        self._network = network = setup.shape.network
+        self._recur = recurrent.run_by_run if "cudnn" in setup.aids else recurrent.batched
+        self._seeds = torch.tensor([[run.seed] for run in setup.runs], device=weights.device)
         self._gradient = torch.empty_like(weights)
-        # Views of the flat weights, so that one optimizer step updates every layer.
-        self._tensors = [
-            [weights[:, span].view(-1, *t.dims).requires_grad_() for t, span in placed.tensors]
-            for placed in network.placed
-        ]
+        # Views of the flat weights, so that one optimizer step updates every layer. Through
+        # `data`, autograd doesn't take a change to a running statistic for one to them all.
+        self._tensors = {
+            placed.name: [
+                weights.data[:, span].view(-1, *tensor.dims).requires_grad_(tensor.trained)
+                for tensor, span in placed.tensors
+            ]
+            for placed in network.all_placed
+        }
+        plain = (placed for placed in network.all_placed if not (placed.tensors or placed.block))
+        self._modules = {placed.name: module_for(placed) for placed in plain}
 
-    def forward(self, x: Tensor, step: int | None) -> Tensor:
-        """[runs, batch, *input] to [runs, batch, *output]. With no step there is no dropout."""
-        for placed in self._network.placed:
-            x = self._apply(placed, x, step)
-        return x
+    def forward(self, x: Tensor, step: Tensor | None) -> Tensor:
+        """[runs, batch, *input] to [runs, batch, *output]. With no step, it only predicts."""
+        return self._chain(self._network.placed, x, step)
 
     def gradient(self, losses: Tensor) -> Tensor:
         """Of each run's loss by its own weights [runs, weights]. Valid until the next call."""
-        leaves = [tensor for tensors in self._tensors for tensor in tensors]
-        parts = torch.autograd.grad(losses.sum(), leaves)
+        every = [tensor for tensors in self._tensors.values() for tensor in tensors]
+        found = iter(torch.autograd.grad(losses.sum(), [t for t in every if t.requires_grad]))
+        parts = (next(found) if t.requires_grad else torch.zeros_like(t) for t in every)
         return torch.cat([part.flatten(1) for part in parts], dim=1, out=self._gradient)
 
-    def _apply(self, placed: Placed, x: Tensor, step: int | None) -> Tensor:
-        tensors = self._tensors[placed.position]
+    def _chain(self, chain: Sequence[Placed], x: Tensor, step: Tensor | None) -> Tensor:
+        for placed in chain:
+            x = (self._weighted if placed.tensors else self._plain)(placed, x, step)
+        return x
+
+    def _plain(self, placed: Placed, x: Tensor, step: Tensor | None) -> Tensor:
+        if isinstance(placed.layer, layers.Residual):
+            return x + self._chain(placed.block, x, step)
+        if isinstance(placed.layer, layers.Dropout):
+            return self._drop(x, placed.layer.rate, placed.position, step)
+        apply = self._modules[placed.name].forward
+        if isinstance(placed.layer, layers.Activation):  # which keeps x's layout as it is
+            return torch.as_tensor(apply(x))
+        return torch.unflatten(apply(x.flatten(0, 1)), 0, x.shape[:2])
+
+    def _weighted(self, placed: Placed, x: Tensor, step: Tensor | None) -> Tensor:
+        tensors = self._tensors[placed.name]
         match layer := placed.layer:
             case layers.Linear():
-                return _linear(x, *tensors)
+                return operations.linear(x, *tensors)
             case layers.Recurrent():
-                recur = _gru if layer.kind == "gru" else _lstm
-                for first in range(0, len(tensors), 4):
-                    weight_ih, weight_hh, bias_ih, bias_hh = tensors[first : first + 4]
-                    x = recur(_linear(x, weight_ih, bias_ih), weight_hh, bias_hh)
-                return x
-            case layers.Last():
-                return x[:, :, -1]
-            case layers.Dropout():
-                if step is None:
-                    return x
-                streams = randomness.dropout_stream(self._seeds, placed.position, step)
-                return drop_out(x, layer.rate, streams)
-            case layers.Activation():
-                activated: Tensor = _ACTIVATIONS[layer.kind].forward(x)
-                return activated
-            case _:
-                assert_never(layer)
+                return self._recur(layer, x, tensors)
+            case layers.Convolution():
+                return operations.convolve(layer, x, *tensors)
+            case layers.LayerNorm():
+                return operations.layer_norm(x, *tensors)
+            case layers.BatchNorm():
+                return operations.batch_norm(x, tensors, training=step is not None)
+            case layers.Embedding():
+                return operations.embed(x, *tensors)
+            case layers.Positional():
+                return x + tensors[0][:, None]
+            case layers.Transformer(heads=heads, dropout=rate):
+                first = placed.position
+                return operations.transform(
+                    heads, x, tensors, lambda site, y: self._drop(y, rate, first + site, step)
+                )
+        raise NotImplementedError(layer.kind)
 
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """x [runs, ..., in], weight [runs, out, in], bias [runs, out].
-
-    The product is taken as weight times x, so that the weight's gradient comes out in the
-    weight's own layout and needs no transposing copy.
-    """
-    product = torch.baddbmm(bias.unsqueeze(2), weight, x.flatten(1, -2).mT)
-    return product.mT.view(*x.shape[:-1], -1)
-
-
-def _gru(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """From the inputs' share of the gates [runs, batch, time, 3 * size] to the hidden states."""
-    hidden = inputs.new_zeros(*inputs.shape[:2], weight.shape[-1])
-    outputs = []
-    for now in inputs.unbind(2):
-        x_reset, x_update, x_new = now.chunk(3, dim=-1)
-        h_reset, h_update, h_new = _linear(hidden, weight, bias).chunk(3, dim=-1)
-        new = torch.tanh(torch.addcmul(x_new, torch.sigmoid(x_reset + h_reset), h_new))
-        hidden = torch.lerp(new, hidden, torch.sigmoid(x_update + h_update))
-        outputs.append(hidden)
-    return torch.stack(outputs, dim=2)
-
-
-def _lstm(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """From the inputs' share of the gates [runs, batch, time, 4 * size] to the hidden states."""
-    hidden = cell = inputs.new_zeros(*inputs.shape[:2], weight.shape[-1])
-    outputs = []
-    for now in inputs.unbind(2):
-        enter, forget, new, leave = (now + _linear(hidden, weight, bias)).chunk(4, dim=-1)
-        cell = torch.addcmul(torch.sigmoid(forget) * cell, torch.sigmoid(enter), torch.tanh(new))
-        hidden = torch.sigmoid(leave) * torch.tanh(cell)
-        outputs.append(hidden)
-    return torch.stack(outputs, dim=2)
+    def _drop(self, x: Tensor, rate: float, position: int, step: Tensor | None) -> Tensor:
+        if step is None:
+            return x
+        return drop_out(x, rate, randomness.dropout_stream(self._seeds, position, step))

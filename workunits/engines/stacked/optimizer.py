@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
-from torch import Tensor, sqrt
+from torch import Tensor, linalg, sqrt
 
-from workunits.spec.shape import ADAM_BETAS, ADAM_EPSILON, Run, Shape
+from workunits.spec.shape import ADAM_BETAS, ADAM_EPSILON, CLIP_EPSILON, Run, Shape
+
+_BETA1, _BETA2 = ADAM_BETAS
 
 
 class StackedOptimizer:
@@ -15,28 +17,45 @@ class StackedOptimizer:
         self._lr = weights.new_tensor([[run.lr] for run in runs])
         self._decay = weights.new_tensor([[run.weight_decay] for run in runs])
         self._decays = any(run.weight_decay for run in runs)
+        if untrained := [span for t, span in shape.network.tensors.values() if not t.trained]:
+            self._decay = self._decay.repeat(1, weights.shape[1])
+            for span in untrained:
+                self._decay[:, span] = 0
 
-    def update(self, gradient: Tensor, step: int) -> None:
+    def rates(self, step: int, count: int) -> Tensor:
+        """All that changes from step to step [count, 3], as a tensor: a graph freezes numbers.
+
+        They are the schedule's factor, and Adam's factor and epsilon with both bias corrections
+        folded in, which saves passes over the memory.
+        """
+        rows = []
+        for taken, factor in enumerate(self._shape.lr_factors(step, count), step + 1):
+            root = (1 - _BETA2**taken) ** 0.5
+            rows.append([factor, factor * root / (1 - _BETA1**taken), ADAM_EPSILON * root])
+        return self._weights.new_tensor(rows)
+
+    def update(self, gradient: Tensor, rates: Tensor) -> None:
         """Take one step. The gradient is used as scratch space."""
+        factor, adam_factor, epsilon = rates
+        if self._shape.clip_norm is not None:
+            norms = linalg.vector_norm(gradient, dim=1, keepdim=True)
+            gradient.mul_((self._shape.clip_norm / (norms + CLIP_EPSILON)).clamp(max=1))
         if self._decays and self._shape.optimizer == "adamw":
-            self._weights.mul_(1 - self._lr * self._decay)
+            self._weights.mul_(1 - self._lr * factor * self._decay)
         elif self._decays:
             gradient.addcmul_(self._weights, self._decay)
         if self._shape.optimizer == "sgd":
-            self._sgd(gradient)
+            self._sgd(gradient, self._lr * factor)
         else:
-            self._adam(gradient, step + 1)
+            self._adam(gradient, self._lr * adam_factor, epsilon)
 
-    def _sgd(self, gradient: Tensor) -> None:
+    def _sgd(self, gradient: Tensor, lr: Tensor) -> None:
         if self._shape.momentum:
             gradient = self._moments[0].mul_(self._shape.momentum).add_(gradient)
-        self._weights.addcmul_(gradient, self._lr, value=-1)
+        self._weights.addcmul_(gradient, lr, value=-1)
 
-    def _adam(self, gradient: Tensor, count: int) -> None:
-        (mean, square), (beta1, beta2) = self._moments, ADAM_BETAS
-        mean.lerp_(gradient, 1 - beta1)
-        square.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
-        # Both bias corrections are folded into scalars, which saves passes over the memory.
-        root = (1 - beta2**count) ** 0.5
-        divisor = sqrt(square, out=gradient).add_(ADAM_EPSILON * root).div_(self._lr)
-        self._weights.addcdiv_(mean, divisor, value=-root / (1 - beta1**count))
+    def _adam(self, gradient: Tensor, lr: Tensor, epsilon: Tensor) -> None:
+        mean, square = self._moments
+        mean.lerp_(gradient, 1 - _BETA1)
+        square.mul_(_BETA2).addcmul_(gradient, gradient, value=1 - _BETA2)
+        self._weights.addcdiv_(mean, sqrt(square, out=gradient).add_(epsilon).div_(lr), value=-1)

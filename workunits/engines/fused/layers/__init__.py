@@ -2,7 +2,7 @@
 
 from workunits.engines.fused.layers import activation, dropout, gru, last, linear, lstm
 from workunits.engines.fused.records import Plan
-from workunits.spec.shape import Network
+from workunits.spec.network import Network
 
 _MODULES = {"linear": linear, "gru": gru, "lstm": lstm, "last": last, "dropout": dropout}
 _MODULES |= dict.fromkeys(activation.KINDS, activation)

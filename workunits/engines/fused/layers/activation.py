@@ -6,7 +6,7 @@ from workunits.engines.fused import functions
 from workunits.engines.fused.compiler import inline
 from workunits.engines.fused.records import Layer, Plan, Slab
 from workunits.engines.fused.vector import Vec, where
-from workunits.spec.shape import Placed
+from workunits.spec.network import Placed
 
 KINDS = ("relu", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "tanh")
 _RELU, _LEAKY_RELU, _ELU, _GELU, _SILU, _SIGMOID, _TANH = range(len(KINDS))

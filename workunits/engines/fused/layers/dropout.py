@@ -11,7 +11,7 @@ from workunits.engines.fused.records import Layer, Plan, Slab
 from workunits.engines.fused.vector import WIDTH, scalars
 from workunits.spec import layers, randomness
 from workunits.spec.randomness import draw, dropout_stream, dropout_threshold
-from workunits.spec.shape import Placed
+from workunits.spec.network import Placed
 
 for _function in (randomness.mix, randomness.stream, draw, dropout_stream, dropout_threshold):
     register_jitable(_function)

@@ -11,7 +11,7 @@ from workunits.engines.fused import affine
 from workunits.engines.fused.functions import sigmoid, tanh
 from workunits.engines.fused.layers import recurrent
 from workunits.engines.fused.records import Layer, Plan, Slab
-from workunits.spec.shape import Placed
+from workunits.spec.network import Placed
 
 _GATES, _KEPT = 3, 4
 
@@ -27,8 +27,8 @@ def forward(layer: Layer, slab: Slab) -> None:
     for t in range(layer.positions):
         h, before = layer.y + t * size, layer.y + (t - 1) * size
         soon = layer.kept + (t + 1) * size * _KEPT
-        affine.apply(of_x, layer.x + t * layer.inputs, from_x, soon)
-        affine.apply(of_h, before, from_h, soon + size)
+        affine.apply(of_x, layer.x + t * layer.inputs, from_x, soon, 2 * size)
+        affine.apply(of_h, before, from_h, soon + 2 * size, 2 * size)
         # Two short loops overlap their iterations better than one long one.
         for i in range(2 * size):
             from_x[i] = sigmoid(from_x[i] + from_h[i])
@@ -64,9 +64,10 @@ def backward(layer: Layer, slab: Slab) -> None:
             dx[size + i] = dh[size + i] = d_update * (update * (1.0 - update))
             dx[2 * size + i], dh[2 * size + i] = d_new, d_new * reset
             past_gates[i] = d_out * update
-        affine.input_gradient(of_h, dh, through_gates, soon)
+        affine.input_gradient(of_h, dh, through_gates, soon, 2 * size)
         if layer.wants_dx:
-            affine.input_gradient(of_x, dx, layer.dx + t * layer.inputs, soon + size)
+            below = layer.dx + t * layer.inputs
+            affine.input_gradient(of_x, dx, below, soon + 2 * size, 2 * size)
         if t % chunk == 0:
             steps = min(chunk, layer.positions - t)
             recurrent.finish_chunk(layer, slab, _GATES, t, steps, d_from_x, d_from_h)

@@ -2,7 +2,7 @@
 
 from workunits.engines.fused import affine
 from workunits.engines.fused.records import Layer, Plan, Slab
-from workunits.spec.shape import Placed
+from workunits.spec.network import Placed
 
 
 def plan(placed: Placed) -> list[Plan]:

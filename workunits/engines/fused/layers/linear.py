@@ -5,7 +5,7 @@ import math
 from workunits.engines.fused import affine
 from workunits.engines.fused.compiler import inline
 from workunits.engines.fused.records import Layer, Plan, Slab
-from workunits.spec.shape import Placed
+from workunits.spec.network import Placed
 
 
 def plan(placed: Placed) -> list[Plan]:
@@ -21,10 +21,11 @@ def _map(layer: Layer, slab: Slab) -> affine.Affine:
 
 
 def forward(layer: Layer, slab: Slab) -> None:
-    linear = _map(layer, slab)
+    linear, outputs = _map(layer, slab), layer.outputs
+    ahead = outputs if layer.positions > 1 else 0
     for at in range(layer.positions):
-        y = layer.y + at * layer.outputs
-        affine.apply(linear, layer.x + at * layer.inputs, y, y + 2 * layer.outputs)
+        y = layer.y + at * outputs
+        affine.apply(linear, layer.x + at * layer.inputs, y, y + 2 * ahead, ahead)
 
 
 def backward(layer: Layer, slab: Slab) -> None:
@@ -33,5 +34,6 @@ def backward(layer: Layer, slab: Slab) -> None:
         steps = min(layer.variant, layer.positions - first)
         x, dy = layer.x + first * inputs, layer.dy + first * outputs
         for t in range(steps if layer.wants_dx else 0):
-            affine.input_gradient(linear, dy + t * outputs, layer.dx + (first + t) * inputs, x + t * inputs)
+            dx = layer.dx + (first + t) * inputs
+            affine.input_gradient(linear, dy + t * outputs, dx, x + t * inputs, inputs)
         affine.add_gradients(linear, x, dy, steps, slab.square)

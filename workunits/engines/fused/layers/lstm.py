@@ -11,7 +11,7 @@ from workunits.engines.fused import affine
 from workunits.engines.fused.functions import sigmoid, tanh
 from workunits.engines.fused.layers import recurrent
 from workunits.engines.fused.records import Layer, Plan, Slab
-from workunits.spec.shape import Placed
+from workunits.spec.network import Placed
 
 _GATES, _KEPT = 4, 5
 
@@ -26,8 +26,8 @@ def forward(layer: Layer, slab: Slab) -> None:
     from_x, from_h = slab.scratch, slab.scratch + _GATES * size  # [gates, size] each
     for t in range(layer.positions):
         soon = layer.kept + t * size * _KEPT
-        affine.apply(of_x, layer.x + t * layer.inputs, from_x, soon)
-        affine.apply(of_h, layer.y + (t - 1) * size, from_h, layer.y + t * size)
+        affine.apply(of_x, layer.x + t * layer.inputs, from_x, soon, size * _KEPT)
+        affine.apply(of_h, layer.y + (t - 1) * size, from_h, layer.y + t * size, size)
         for i in range(size):
             kept = layer.kept + (t * size + i) * _KEPT
             enter = sigmoid(from_x[i] + from_h[i])
@@ -57,10 +57,11 @@ def backward(layer: Layer, slab: Slab) -> None:
             d_gates[2 * size + i] = d_cell * enter * (1.0 - new * new)
             d_gates[3 * size + i] = dh * shown * (leave * (1.0 - leave))
             next_d_cell[i] = d_cell * forget
-        affine.input_gradient(of_h, d_gates, next_dh, layer.kept + (t - 2) * size * _KEPT)
+        soon = layer.kept + (t - 2) * size * _KEPT
+        affine.input_gradient(of_h, d_gates, next_dh, soon, size * _KEPT)
         if layer.wants_dx:
             dx, x = layer.dx + t * layer.inputs, layer.x + t * layer.inputs
-            affine.input_gradient(of_x, d_gates, dx, x)
+            affine.input_gradient(of_x, d_gates, dx, x, layer.inputs)
         if t % chunk == 0:
             steps = min(chunk, layer.positions - t)
             recurrent.finish_chunk(layer, slab, _GATES, t, steps, d_chunk, d_chunk)

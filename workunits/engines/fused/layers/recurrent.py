@@ -8,7 +8,7 @@ from workunits.engines.fused import affine
 from workunits.engines.fused.compiler import inline
 from workunits.engines.fused.records import Kernel, Layer, Plan, Slab
 from workunits.engines.fused.vector import Vecs
-from workunits.spec.shape import Placed
+from workunits.spec.network import Placed
 
 
 def plan_levels(
@@ -19,7 +19,9 @@ def plan_levels(
     chunk = affine.chunk_steps(gradients * size)
     scratch = (max(2, chunk) * gradients + 2) * size
     return [
-        Plan(forward, backward, steps, weight.dims[1], size, span.start, kept * size, scratch, chunk)
+        Plan(
+            forward, backward, steps, weight.dims[1], size, span.start, kept * size, scratch, chunk
+        )
         for weight, span in placed.tensors[::4]
     ]
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch.nn import functional
 
 from workunits.engines.modules import build_model
-from workunits.formats.dataset import Rows
+from workunits.formats.rows import Rows
 from workunits.formats.state import starting_state
 from workunits.spec.shape import Shape
 

@@ -1,12 +1,11 @@
-"""The four networks that speed is judged on. Their data is random, since time doesn't depend on it."""
+"""The four networks that speed is judged on. Time doesn't depend on data, so it is random."""
 
-import numpy as np
-
-from workunits.engines import Stack, StackSetup, open_stack
-from workunits.formats.dataset import Rows
+from workunits.engines import Stack
 from workunits.formats.state import starting_state
 from workunits.spec.layers import Dims, parse_layer
-from workunits.spec.shape import EngineName, Network, Run, Shape, Task
+from workunits.spec.shape import USUAL_LOSS, Run, Shape, Task
+from workunits.spec.network import Network
+from workunits.training.method import Method
 
 LR = 1e-3
 
@@ -18,6 +17,7 @@ def _shape(model: list[object], dims: Dims, task: Task, batch_size: int, rows: i
         rows=rows,
         task=task,
         network=network,
+        loss=USUAL_LOSS[task],
         optimizer="adam",
         batch_size=batch_size,
         epochs=1,
@@ -39,16 +39,20 @@ WORKLOADS = {
 }
 
 
-def start_stack(engine: EngineName, shape: Shape, width: int) -> Stack:
-    runs = [Run.of(shape, seed, LR) for seed in range(width)]
-    states = [starting_state(shape, run.seed) for run in runs]
-    weights, moments = np.stack([s.weights for s in states]), np.stack([s.moments for s in states])
-    return open_stack(engine, StackSetup(shape, runs, weights, moments))
+_CNN = [{"conv2d": 4}, "batchnorm", "relu", {"maxpool2d": 2}, "flatten", {"dropout": 0.2}]
+# One for each way of computing, for `mlcrunch doctor`.
+CHECKS = {
+    "dense": WORKLOADS["usps"],
+    "recurrent": _shape([{"gru": 8}, {"lstm": 8}, "last", {"linear": 2}], (16, 4), "regression", 32, 256),
+    "convolutional": _shape([*_CNN, {"linear": 10}], (1, 12, 12), "classification", 32, 256),
+}
 
 
-def random_rows(shape: Shape) -> Rows:
-    random = np.random.default_rng(0)
-    x = random.standard_normal((shape.rows, *shape.network.input), np.float32)
-    if shape.task == "classification":
-        return Rows(x, random.integers(shape.network.output[-1], size=shape.rows, dtype=np.int32))
-    return Rows(x, random.standard_normal((shape.rows, *shape.target), np.float32))
+def stretch_steps(shape: Shape) -> int:
+    """Enough to be timed."""
+    return 200 if shape.step_flop < 1e8 else 1
+
+
+def start_stack(method: Method, shape: Shape) -> Stack:
+    runs = [Run.of(shape, seed, LR) for seed in range(method.width)]
+    return method.open(shape, runs, [starting_state(shape, run.seed) for run in runs])

@@ -1,0 +1,18 @@
+"""One direction's limit, shared by all transfers."""
+
+import threading
+import time
+
+
+class Bandwidth:
+    def __init__(self) -> None:
+        self.bytes_per_second: float | None = None
+        self._lock, self._free_at = threading.Lock(), 0.0
+
+    def take(self, count: int) -> None:
+        """Sleep until these bytes have been paid for."""
+        if rate := self.bytes_per_second:
+            with self._lock:
+                now = time.monotonic()
+                self._free_at = until = max(self._free_at, now) + count / rate
+            time.sleep(until - now)

@@ -1,0 +1,73 @@
+"""Checks that every engine works on every device, and measures what each count gives."""
+
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from client.decide.readings import CPU, GpuReading
+from client.doctor.findings import Check, Measurement
+from client.pipeline.pool import environment_for
+from workunits.processes import describe_exit, start_child
+
+WORKLOADS = ("usps", "coinft", "latch")
+_LADDER = (1, 2, 3, 4, 6, 9, 14, 21, 32)
+_CARD_RUNNER_BYTES = 1_500_000_000
+
+
+def _start(gpu: GpuReading | None, *arguments: object) -> subprocess.Popen[bytes]:
+    pipe, device = subprocess.PIPE, "cuda" if gpu else "cpu"
+    environment = environment_for(gpu.uuid if gpu else CPU)
+    return start_child("client.doctor", device, *arguments, environment=environment, stdin=pipe, stdout=pipe)
+
+
+def check_engines(gpu: GpuReading | None) -> Iterator[Check]:
+    with _start(gpu, "check", *((gpu and gpu.capability) or ())) as child:
+        assert child.stdout is not None
+        yield from map(Check.model_validate_json, child.stdout)
+    if child.returncode:
+        yield Check(engine="any", problem=f"the check {describe_exit(child.returncode)}.")
+
+
+def measure(gpu: GpuReading | None, cores: int, workload: str, seconds: float) -> Measurement:
+    most = min(cores, max(1, (gpu.free_bytes or 0) // _CARD_RUNNER_BYTES)) if gpu else cores
+    counts = [*(count for count in _LADDER if count < most), most]
+    ours, stock = (_climb(gpu, counts, who, workload, seconds) for who in ("mlcrunch", "stock"))
+    return Measurement(workload=workload, throughputs=ours, stock=stock)
+
+
+def _climb(
+    gpu: GpuReading | None, counts: list[int], who: str, workload: str, seconds: float
+) -> dict[int, float]:
+    """Steps a second at each count, until two in a row bring nothing or a process fails."""
+    curve: dict[int, float] = {}
+    with ExitStack() as cleanup:
+        runners: list[subprocess.Popen[bytes]] = []
+        for count in counts:
+            new = [_start(gpu, who, workload) for _ in range(count - len(runners))]
+            for runner in new:
+                cleanup.enter_context(runner)
+                cleanup.callback(runner.kill)
+            runners += new
+            if not all(map(_hear, new)) or not (rate := _window(runners, seconds)):
+                break
+            curve[count] = rate
+            rates = list(curve.values())
+            if len(rates) > 2 and max(rates[-2:]) < 1.05 * max(rates[:-2]):
+                break
+    return curve
+
+
+def _window(runners: list[subprocess.Popen[bytes]], seconds: float) -> float | None:
+    end = time.time() + seconds
+    for runner in runners:
+        assert runner.stdin is not None
+        runner.stdin.write(f"{end}\n".encode())
+        runner.stdin.flush()
+    rates = [_hear(runner) for runner in runners]
+    return sum(map(float, rates)) if all(rates) else None
+
+
+def _hear(runner: subprocess.Popen[bytes]) -> bytes:
+    assert runner.stdout is not None
+    return bytes(runner.stdout.readline())

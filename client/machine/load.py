@@ -1,0 +1,114 @@
+"""What the volunteer's own programs are doing, as opposed to ours and other crunchers'."""
+
+import os
+import re
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from typing import Any
+
+import psutil
+
+from workunits.processes import family_of
+
+_BACKGROUND_NICENESS = 10  # BOINC runs its GPU tasks at this, and its CPU tasks at 19
+_SYSTEM_SHARE = 0.05  # of low-priority time, taken to be spent in the kernel besides
+_REFRESH_SECONDS, _SCAN_SECONDS, _RESCAN_SECONDS = 1.0, 1.0, 60.0
+
+
+def is_background(pid: int) -> bool:
+    try:
+        niceness = psutil.Process(pid).nice()
+    except psutil.Error:
+        return False
+    idle_class = getattr(psutil, "IDLE_PRIORITY_CLASS", None)
+    return niceness == idle_class if idle_class else niceness >= _BACKGROUND_NICENESS
+
+
+class OwnProcesses:
+    def __init__(self) -> None:
+        self.processes, self._at = [psutil.Process()], 0.0
+
+    @property
+    def pids(self) -> set[int]:
+        return {process.pid for process in self.processes}
+
+    def refresh(self, *, active: bool) -> None:
+        if not active:
+            del self.processes[1:]
+        elif time.monotonic() - self._at >= _REFRESH_SECONDS:
+            self.processes, self._at = family_of(os.getpid()), time.monotonic()
+
+
+class LoadMeter:
+    def __init__(self, own: OwnProcesses) -> None:
+        self._own, self._spent = own, dict[int, float]()
+        self._totals = self._read_totals()
+
+    def read(self) -> float | None:
+        """The share of our cores that others have used since the last reading."""
+        before, self._totals = self._totals, self._read_totals()
+        busy, niced, whole = (now - then for now, then in zip(self._totals, before, strict=True))
+        others = busy - _SYSTEM_SHARE * niced - self._own_seconds()
+        return min(1.0, max(0.0, others / whole)) if whole > 0 else None
+
+    def _read_totals(self) -> tuple[float, float, float]:
+        cpus: list[Any] = psutil.cpu_times(percpu=True)
+        if hasattr(os, "sched_getaffinity") and max(os.sched_getaffinity(0)) < len(cpus):
+            cpus = [cpus[index] for index in os.sched_getaffinity(0)]
+        busy = sum(cpu.user + cpu.system for cpu in cpus)
+        niced = sum(getattr(cpu, "nice", 0.0) for cpu in cpus)
+        return busy, niced, busy + niced + sum(c.idle + getattr(c, "iowait", 0.0) for c in cpus)
+
+    def _own_seconds(self) -> float:
+        """Those of them that count as `busy`. Only Linux books low-priority time apart."""
+        before, self._spent = self._spent, {}
+        for process in self._own.processes:
+            with suppress(psutil.Error):
+                times, apart = process.cpu_times(), psutil.LINUX and process.nice() > 0
+                self._spent[process.pid] = times.system + (0.0 if apart else times.user)
+        return sum(max(0.0, spent - before.get(pid, spent)) for pid, spent in self._spent.items())
+
+
+class ProgramWatch:
+    """Looks only at new processes, and twice, since one may be caught between fork and exec."""
+
+    def __init__(self) -> None:
+        self._names: dict[int, set[str]] = {}
+        self._young: set[int] = set()
+        self._scanned_at = self._cleared_at = -_RESCAN_SECONDS
+
+    def running(self, watched: Collection[str]) -> frozenset[str]:
+        if not watched:
+            return frozenset()
+        if (now := time.monotonic()) - self._scanned_at >= _SCAN_SECONDS:
+            self._scan(now)
+        names = set().union(*self._names.values())
+        return frozenset(name for name in watched if _fold(name) in names)
+
+    def _scan(self, now: float) -> None:
+        if now - self._cleared_at >= _RESCAN_SECONDS:
+            self._names, self._cleared_at = dict.fromkeys(self._names, set()), now
+            self._young = set(self._names)
+        pids, known = set(psutil.pids()), self._names
+        settled = known.keys() - self._young
+        self._names = {pid: known[pid] if pid in settled else _names_of(pid) for pid in pids}
+        self._young, self._scanned_at = pids - known.keys(), now
+
+
+def _names_of(pid: int) -> set[str]:
+    """Wine and scripts show only in the command line."""
+    try:
+        process = psutil.Process(pid)
+        if process.status() == psutil.STATUS_ZOMBIE:
+            return set()
+        names = {_fold(process.name())}
+        with suppress(psutil.AccessDenied):
+            names.update(map(_fold, process.cmdline()[:1]))
+    except psutil.Error:
+        return set()
+    return names
+
+
+def _fold(program: str) -> str:
+    return re.split(r"[/\\]", program)[-1].lower().removesuffix(".exe")

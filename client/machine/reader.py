@@ -1,0 +1,69 @@
+"""One reading of everything."""
+
+import shutil
+import time
+from collections.abc import Collection
+from contextlib import suppress
+
+import psutil
+
+from client.controls import read_controls
+from client.decide.readings import Readings
+from client.machine import resources
+from client.machine.load import LoadMeter, OwnProcesses, ProgramWatch
+from client.machine.nvml import Nvml
+from client.machine.presence import PresenceWatch
+from client.store import Store
+
+_SLOW_SECONDS = 5.0  # between the readings that are dear, and that needn't be prompt
+
+
+class Machine:
+    def __init__(self, store: Store) -> None:
+        self._store, self._own = store, OwnProcesses()
+        self._nvml, self._presence = Nvml(), PresenceWatch()
+        self._load, self._programs = LoadMeter(self._own), ProgramWatch()
+        self._slow_at = -_SLOW_SECONDS
+        self._on_battery: bool | None = None
+        self._limits = resources.Limits()
+
+    def probe_gpus(self) -> None:
+        self._nvml.probe()
+
+    def read(self, programs: Collection[str], *, active: bool) -> Readings:
+        """`active` says that pipelines are there, so that the volunteer's return is urgent."""
+        if time.monotonic() - self._slow_at >= _SLOW_SECONDS:
+            self._slow_at = time.monotonic()
+            self._on_battery, self._limits = _on_battery(), resources.read_limits()
+        self._own.refresh(active=active)
+        total, available = resources.memory(self._limits)
+        local = time.localtime()
+        return Readings(
+            cores=resources.cores(self._limits),
+            ram_total_bytes=total,
+            ram_available_bytes=available,
+            gpus=self._nvml.read(self._own.pids),
+            driver_problem=self._nvml.problem,
+            presence=self._presence.read(urgent=active),
+            on_battery=self._on_battery,
+            # Under a quota, the machine's load is other tenants', and the quota is the rule.
+            other_load=None if self._limits.cores else self._load.read(),
+            programs=self._programs.running(programs),
+            disk_free_bytes=self._disk_free(),
+            datasets=self._store.cached_datasets(),
+            controls=read_controls(self._store.home),
+            wall_time=time.time(),
+            week_minute=(local.tm_wday * 24 + local.tm_hour) * 60 + local.tm_min,
+        )
+
+    def _disk_free(self) -> int | None:
+        with suppress(OSError):
+            return shutil.disk_usage(self._store.home.state).free
+        return None
+
+
+def _on_battery() -> bool | None:
+    with suppress(OSError, AttributeError, psutil.Error):
+        if (battery := psutil.sensors_battery()) and battery.power_plugged is not None:
+            return not battery.power_plugged
+    return None

@@ -1,0 +1,184 @@
+"""Running the daemon as a service: a systemd unit, a launchd agent, or a Windows logon task."""
+
+import getpass
+import os
+import plistlib
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from xml.sax.saxutils import escape
+
+from client.home import Home
+from workunits.errors import InputError, MlcrunchError
+from workunits.files import write_whole
+from workunits.folders import chosen_home
+
+Command = list[str]
+_LABEL = "org.mlcrunch.daemon"
+_XDG_FOLDERS = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME")
+
+# These need no privileges, so they work in a user's own manager too. The kernels need memory that
+# is writable and executable, and a GPU needs /dev, so neither is restricted.
+_HARDENING = """\
+NoNewPrivileges=yes
+LockPersonality=yes
+RestrictNamespaces=yes
+RestrictRealtime=yes
+RestrictSUIDSGID=yes
+RestrictAddressFamilies=AF_UNIX AF_INET AF_INET6 AF_NETLINK
+SystemCallArchitectures=native
+SystemCallFilter=@system-service
+SystemCallErrorNumber=EPERM
+UMask=0077
+"""
+_SYSTEM_HARDENING = """\
+CapabilityBoundingSet=
+PrivateTmp=yes
+ProtectSystem=strict
+ProtectHome=read-only
+ProtectControlGroups=yes
+ProtectHostname=yes
+ProtectKernelLogs=yes
+ProtectKernelModules=yes
+ProtectKernelTunables=yes
+"""
+
+
+@dataclass(frozen=True)
+class Service:
+    path: Path
+    text: str
+    start: list[Command]
+    stop: list[Command]
+    encoding: str = "utf-8"
+
+    def install(self) -> None:
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(self.path, self.text.encode(self.encoding))
+        except PermissionError:
+            raise InputError(
+                f"{self.path} can't be written. Leave out --system, or save what --print shows "
+                "there as root."
+            ) from None
+        for command in self.start:
+            if problem := _run(command):
+                raise MlcrunchError(f"{self.path} is written, but {problem}")
+
+    def uninstall(self) -> None:
+        if not self.path.exists():
+            raise InputError(f"There is no service at {self.path}.")
+        for command in self.stop:
+            _run(command)  # It may well have been stopped already.
+        self.path.unlink()
+
+
+def _run(command: Command) -> str | None:
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"`{' '.join(command)}` can't be run: {error}"
+    return f"`{' '.join(command)}` failed: {done.stderr.strip()}" if done.returncode else None
+
+
+def describe_service(home: Home, *, system: bool, platform: str = sys.platform) -> Service:
+    command = [sys.executable, "-P", "-m", "mlcrunch", "run"]
+    variables = {"MLCRUNCH_HOME": str(root)} if (root := chosen_home()) else {}
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        variables["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
+    if platform == "linux":
+        return _systemd(home, command, variables, system)
+    if system:
+        raise InputError("--system needs systemd. Leave it out.")
+    return _launchd(command, variables) if platform == "darwin" else _task(home, command, variables)
+
+
+def _quoted(word: object) -> str:
+    escaped = str(word).replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
+    return f'"{escaped}"'
+
+
+def _systemd(home: Home, command: Command, variables: dict[str, str], system: bool) -> Service:
+    variables = {k: v for k, v in os.environ.items() if k in _XDG_FOLDERS} | variables
+    lines = [
+        "[Unit]",
+        "Description=mlcrunch: trains small neural networks on spare GPUs and CPUs",
+        "StartLimitIntervalSec=0",
+        "\n[Service]",
+        f"ExecStart={' '.join(map(_quoted, command)).replace('$', '$$')}",
+        *(f"Environment={_quoted(f'{name}={value}')}" for name, value in variables.items()),
+        "Restart=on-failure",
+        "RestartSec=60",
+        "KillMode=mixed",  # The daemon has its pipelines checkpoint.
+        "TimeoutStopSec=30",
+        "OOMPolicy=continue",
+        "CPUWeight=1",
+        "IOWeight=1",
+        _HARDENING.strip(),
+    ]
+    if system:
+        writable = " ".join(_quoted(f"-{folder}") for folder in (home.state, home.cache))
+        lines += [f"User={getpass.getuser()}", f"ReadWritePaths={writable}", _SYSTEM_HARDENING.strip()]
+    lines += ["\n[Install]", f"WantedBy={'multi-user' if system else 'default'}.target\n"]
+    own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd/user"
+    control = ["systemctl", *([] if system else ["--user"])]
+    return Service(
+        (Path("/etc/systemd/system") if system else own) / "mlcrunch.service",
+        "\n".join(lines),
+        start=[[*control, "daemon-reload"], [*control, "enable", "--now", "mlcrunch.service"]],
+        stop=[[*control, "disable", "--now", "mlcrunch.service"]],
+    )
+
+
+def _launchd(command: Command, variables: dict[str, str]) -> Service:
+    agent = {
+        "Label": _LABEL,
+        "ProgramArguments": command,
+        "EnvironmentVariables": variables,
+        "RunAtLoad": True,
+        "KeepAlive": {"SuccessfulExit": False},
+        "ThrottleInterval": 60,
+        "ProcessType": "Background",
+    }
+    path, domain = Path.home() / f"Library/LaunchAgents/{_LABEL}.plist", f"gui/{os.getuid()}"
+    return Service(
+        path,
+        plistlib.dumps(agent).decode(),
+        start=[["launchctl", "bootstrap", domain, str(path)]],
+        stop=[["launchctl", "bootout", f"{domain}/{_LABEL}"]],
+    )
+
+
+def _task(home: Home, command: Command, variables: dict[str, str]) -> Service:
+    """A task can't be given variables, so Python sets them. pythonw opens no console."""
+    code = f"import os; os.environ.update({variables!r}); from mlcrunch.cli import main; main(['run'])"
+    user = escape(getpass.getuser())
+    text = f"""<?xml version="1.0" encoding="UTF-16"?>
+<Task version="1.2" xmlns="http://schemas.microsoft.com/windows/2004/02/mit/task">
+  <Triggers><LogonTrigger><UserId>{user}</UserId></LogonTrigger></Triggers>
+  <Principals>
+    <Principal><LogonType>InteractiveToken</LogonType><RunLevel>LeastPrivilege</RunLevel></Principal>
+  </Principals>
+  <Settings>
+    <DisallowStartIfOnBatteries>false</DisallowStartIfOnBatteries>
+    <StopIfGoingOnBatteries>false</StopIfGoingOnBatteries>
+    <ExecutionTimeLimit>PT0S</ExecutionTimeLimit>
+    <RestartOnFailure><Interval>PT1M</Interval><Count>99</Count></RestartOnFailure>
+  </Settings>
+  <Actions>
+    <Exec>
+      <Command>{escape(str(Path(command[0]).with_name("pythonw.exe")))}</Command>
+      <Arguments>{escape(subprocess.list2cmdline(["-P", "-c", code]))}</Arguments>
+    </Exec>
+  </Actions>
+</Task>
+"""
+    path, task = home.state / "mlcrunch-task.xml", ["/TN", "mlcrunch"]
+    return Service(
+        path,
+        text,
+        start=[["schtasks", "/Create", *task, "/XML", str(path), "/F"], ["schtasks", "/Run", *task]],
+        stop=[["schtasks", "/End", *task], ["schtasks", "/Delete", *task, "/F"]],
+        encoding="utf-16",
+    )

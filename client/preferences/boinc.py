@@ -1,0 +1,178 @@
+"""What BOINC's preference files say, in our keys."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+
+from client.preferences.schedule import DAY_MINUTES, DAYS
+from client.preferences.schema import Preferences
+from client.preferences.settings import FACTOR_KEY, nest
+from workunits.errors import InputError
+from workunits.spec.schema import parse
+
+_MAX_BYTES = 1_000_000
+
+
+def _percent(number: float) -> str:
+    return f"{min(number, 100) or 100:g}%"  # A limit of 0 is none.
+
+
+_SIMPLE: dict[str, tuple[str, Callable[[float], object]]] = {
+    "run_on_batteries": ("run_on_battery", bool),
+    "run_if_user_active": ("cpu.run_while_in_use", bool),
+    "run_gpu_if_user_active": ("gpu.run_while_in_use", bool),
+    "idle_time_to_run": ("idle_minutes", float),
+    "suspend_cpu_usage": ("cpu.pause_above_load", lambda n: _percent(n) if n else "off"),
+    "max_ncpus_pct": ("cpu.max_cores", _percent),
+    "ram_max_used_busy_pct": ("ram.max_while_in_use", _percent),
+    "ram_max_used_idle_pct": ("ram.max_while_idle", _percent),
+    "disk_max_used_gb": ("disk.max_used", lambda n: f"{n:g} GB" if n else None),
+    "disk_min_free_gb": ("disk.min_free", lambda n: f"{n:g} GB"),
+    "max_bytes_sec_up": ("network.max_upload", lambda n: f"{n / 1e3:g} KB/s" if n else "off"),
+    "max_bytes_sec_down": ("network.max_download", lambda n: f"{n / 1e3:g} KB/s" if n else "off"),
+    "no_gpus": ("gpu.enabled", lambda n: not n),
+}
+_PROGRAMS = {"exclusive_app": "pause_for_programs", "exclusive_gpu_app": "gpu.pause_for_programs"}
+_WHY_NOT = {
+    "work_buf_min_days": "units last ten minutes, and `buffer_minutes` holds more",
+    "work_buf_additional_days": "units last ten minutes, and `buffer_minutes` holds more",
+    "cpu_usage": "each GPU pipeline books one core",
+    "cpu_usage_limit": "lower `cpu.max_cores` or `gpu.max_load` instead",
+    "max_concurrent": "`cpu.max_cores` and the factor limit the count",
+    "disk_max_used_pct": "`disk.max_used` takes a size",
+}
+
+
+@dataclass
+class Translation:
+    values: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    left: list[str] = field(default_factory=list)  # what could not be carried over, and why
+
+    def add(self, path: Path) -> None:
+        root = _read(path)
+        _Reader(self, path, root).read()
+
+
+def _read(path: Path) -> Element:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(_MAX_BYTES)
+        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        root = ElementTree.fromstring(text.strip())
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}. Check the path.") from None
+    except (ElementTree.ParseError, ValueError) as error:
+        raise InputError(f"{path} is not sound XML: {error}. Mend it there.") from None
+    if root.tag not in ("app_config", "global_preferences", "cc_config"):
+        raise InputError(
+            f"{path} holds <{root.tag}>. Give BOINC's app_config.xml, global_prefs_override.xml "
+            "or cc_config.xml."
+        )
+    return root
+
+
+class _Reader:
+    def __init__(self, into: Translation, path: Path, root: Element) -> None:
+        self._into, self._path, self._root = into, path, root
+        self._used: set[Element] = set()
+
+    def read(self) -> None:
+        for tag, (key, convert) in _SIMPLE.items():
+            for element in [*self._root.findall(tag), *self._root.findall(f"options/{tag}")]:
+                self._set(element, key, convert(self._number(element)))
+        for tag, key in _PROGRAMS.items():
+            for element in self._root.iter(tag):
+                names = [*self._into.values.get(key, []), (element.text or "").strip()]
+                self._set(element, key, list(dict.fromkeys(names)))
+        self._factor()
+        self._excluded_gpus()
+        self._schedule()
+        for element in self._root.iter():
+            if len(element) == 0 and element not in self._used and element is not self._root:
+                self._leave(element, _WHY_NOT.get(element.tag, "mlcrunch has no such setting"))
+
+    def _number(self, element: Element | None) -> float:
+        """An empty number is 0. `<flag/>` is true, though to a parser it is just as empty."""
+        if element is None:
+            return 0.0
+        self._used.add(element)
+        if not (text := (element.text or "").strip()):
+            return float(element.tag.startswith(("run_", "no_")))
+        try:
+            if not math.isfinite(number := float(text)):
+                raise ValueError(text)
+        except ValueError:
+            raise InputError(f"{self._path}: <{element.tag}> holds '{text}', not a number.") from None
+        return number
+
+    def _set(self, element: Element, key: str, value: object) -> None:
+        try:
+            parse(Preferences, nest({key: value}))
+        except InputError as error:
+            self._leave(element, str(error))
+            return
+        self._used.add(element)
+        if value is None:
+            self._leave(element, f"there is always a limit, `{key}`")
+        else:
+            self._into.values[key] = value
+
+    def _leave(self, element: Element, why: str) -> None:
+        self._used.add(element)
+        if element.tag not in ("name", "app_name"):
+            said = f"{element.tag} {(element.text or '').strip()}".strip()
+            self._into.left.append(f"{self._path.name}: {said} ({why.removesuffix('.')})")
+
+    def _factor(self) -> None:
+        """Of several applications' factors, the one that allows the fewest pipelines."""
+        given = [*self._root.iter("gpu_usage"), *self._root.iter("ngpus")]
+        if ranked := sorted(given, key=self._number, reverse=True):
+            self._set(ranked[0], FACTOR_KEY, min(1.0, self._number(ranked[0])))
+        for other in ranked[1:]:
+            if self._number(other) != self._number(ranked[0]):
+                self._leave(other, "there is one factor, and the most cautious was taken")
+
+    def _excluded_gpus(self) -> None:
+        for excluded in self._root.iter("exclude_gpu"):
+            if "nvidia" in excluded.findtext("type", "nvidia").lower():
+                number = excluded.find("device_num")
+                card = "" if number is None else f"devices.{int(self._number(number))}."
+                self._set(excluded, f"gpu.{card}enabled", False)
+                self._used.update(excluded)
+        for ignored in self._root.iter("ignore_nvidia_dev"):
+            self._set(ignored, f"gpu.devices.{int(self._number(ignored))}.enabled", False)
+
+    def _schedule(self) -> None:
+        """In BOINC, a window that wraps midnight covers both ends of one calendar day."""
+        windows = [self._window(self._root)] * 7
+        for day in self._root.findall("day_prefs"):
+            index = (int(self._number(day.find("day_of_week"))) - 1) % 7  # Its 0 is Sunday.
+            if day.find("start_hour") is not None or day.find("end_hour") is not None:
+                windows[index] = self._window(day)
+        if len(set(windows)) > 1:
+            days = zip(DAYS, windows, strict=True)
+            periods = [f"{day[:3]} {hours}" for day, own in days for hours in _within_day(*own)]
+            self._into.values["schedule"] = periods
+        elif self._root.find("start_hour") is not None or len(set(windows[0])) > 1:
+            start, end = windows[0]
+            self._into.values["schedule"] = [] if start == end else [_hours(start, end)]
+
+    def _window(self, parent: Element) -> tuple[int, int]:
+        """Hours are decimal: 14.5 is half past two."""
+        start, end = (self._number(parent.find(tag)) for tag in ("start_hour", "end_hour"))
+        return round(start % 24 * 60) % DAY_MINUTES, round(end % 24 * 60) % DAY_MINUTES
+
+
+def _within_day(start: int, end: int) -> list[str]:
+    if start == end:
+        return [_hours(0, DAY_MINUTES)]
+    spans = [(start, end)] if start < end else [(0, end), (start, DAY_MINUTES)]
+    return [_hours(*span) for span in spans if span[0] != span[1]]
+
+
+def _hours(start: int, end: int) -> str:
+    return "-".join(f"{minute // 60:02}:{minute % 60:02}" for minute in (start, end))

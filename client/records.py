@@ -1,0 +1,33 @@
+"""Small JSON files, each written whole and with its format's version."""
+
+import functools
+import logging
+from pathlib import Path
+
+from workunits.errors import FormatError
+from workunits.files import write_whole
+from workunits.formats.header import BodyT, Format, NewerFormatError
+
+log = logging.getLogger(__name__)
+
+
+def write_record(path: Path, form: Format[BodyT], body: BodyT, *, durable: bool = True) -> None:
+    write_whole(path, form.encode(body).encode(), private=True, durable=durable)
+
+
+def read_record(path: Path, form: Format[BodyT]) -> BodyT | None:
+    """None if the file is missing or damaged: all records can be made again."""
+    try:
+        return form.decode(path.read_bytes(), path)
+    except FileNotFoundError:
+        return None
+    except NewerFormatError:
+        raise
+    except FormatError as error:
+        _warn_once(f"{error} It is passed over.")
+        return None
+
+
+@functools.lru_cache(maxsize=100)
+def _warn_once(message: str) -> None:
+    log.warning("%s", message)

@@ -1,0 +1,80 @@
+"""Commands about the preference file."""
+
+import json
+from pathlib import Path
+
+import click
+
+from mlcrunch.cli import options
+
+
+@click.group()
+def config() -> None:
+    """Check, show or import the preferences."""
+
+
+@config.command()
+@options.config
+def check(config: Path | None) -> None:
+    """Say whether the preference file is right."""
+    from client.home import Home
+    from client.machine.nvml import Nvml
+    from client.preferences import load_preferences
+    from client.preferences.schema import names_device
+
+    path = Home.find(config).preferences
+    named = load_preferences(path).preferences.gpu.devices
+    click.echo(f"{path} is right." if path.exists() else f"There is no {path}: all is at its default.")
+    gpus = Nvml().read() if named else ()
+    for name in named:
+        if not any(names_device(name, gpu.uuid, gpu.index) for gpu in gpus):
+            click.echo(f"But gpu.devices.{name} names no card of this machine.")
+
+
+@config.command()
+@options.config
+@options.as_json
+def show(config: Path | None, as_json: bool) -> None:
+    """Show each value, and where it comes from."""
+    from client.home import Home
+    from client.preferences import load_preferences
+    from client.preferences.settings import nest, settings_in_force
+    from client.preferences.template import spell
+    from client.status import last_standing
+
+    home = Home.find(config)
+    loaded = load_preferences(home.preferences)
+    settings = settings_in_force(loaded, last_standing(home).utilization_factor)
+    if as_json:
+        click.echo(json.dumps(nest({key: own.value for key, own in settings.items()}), indent=2))
+        return
+    for key, own in settings.items():
+        click.echo(f"{key:<28} {spell(own.value):<10} {own.origin}")
+
+
+@config.command("import-boinc")
+@click.argument("files", metavar="FILE...", nargs=-1, required=True, type=options.FILE)
+@click.option("--config", type=click.Path(dir_okay=False, path_type=Path), help="The file to write.")
+def import_boinc(files: tuple[Path, ...], config: Path | None) -> None:
+    """Carry over app_config.xml, global_prefs_override.xml and cc_config.xml."""
+    from client.home import Home
+    from client.preferences import boinc, editing
+    from client.preferences.template import spell
+
+    translation, path = boinc.Translation(), Home.find(config).preferences
+    for file in files:
+        translation.add(file)
+    if translation.values:
+        copy = editing.update(path, translation.values)
+        click.echo(f"Written to {path}:")
+        for key, value in translation.values.items():
+            click.echo(f"  {key}: {spell(value)}")
+        if copy:
+            click.echo(f"The old file is kept as {copy}.")
+    else:
+        click.echo(f"There was nothing to carry over, and {path} is as it was.")
+    if translation.left:
+        click.echo("Not carried over:\n  " + "\n  ".join(translation.left))
+
+
+COMMANDS = [config]

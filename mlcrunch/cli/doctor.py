@@ -1,0 +1,79 @@
+"""The command that checks this machine."""
+
+import json
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import click
+
+from mlcrunch.cli import options
+from workunits.errors import MlcrunchError
+
+if TYPE_CHECKING:
+    from client.decide.readings import GpuReading
+    from client.doctor.findings import DeviceFindings, Measurement
+
+Say = Callable[[str], None]
+
+
+@click.command()
+@click.option("--benchmark", is_flag=True, help="Measure each count, beside stock PyTorch.")
+@click.option("--seconds", type=click.FloatRange(0.1, 600), default=4.0, help="For each count.")
+@options.as_json
+def doctor(benchmark: bool, seconds: float, as_json: bool) -> None:
+    """List the devices, and check every engine on each."""
+    from client.machine import resources
+    from client.machine.nvml import Nvml
+
+    say: Say = (lambda line: None) if as_json else click.echo
+    nvml, cores = Nvml(), resources.cores(resources.read_limits())
+    gpus = nvml.read()
+    if not gpus:
+        say(f"No GPU can be used: {nvml.problem or 'no NVIDIA card or driver was found.'}\n")
+    found = [_examine(gpu, cores, seconds if benchmark else None, say) for gpu in (*gpus, None)]
+    if as_json:
+        devices = [device.model_dump(mode="json") for device in found]
+        click.echo(json.dumps({"driver_problem": nvml.problem, "devices": devices}, indent=2))
+    if nvml.problem or any(d.problem or any(check.problem for check in d.checks) for d in found):
+        raise MlcrunchError("Not everything works. mlcrunch uses whatever does.")
+
+
+def _examine(gpu: "GpuReading | None", cores: int, seconds: float | None, say: Say) -> "DeviceFindings":
+    from client import doctor
+    from client.doctor.findings import DeviceFindings
+
+    if gpu is None:
+        found = DeviceFindings(id="cpu", name=f"CPU, {cores} cores")
+    else:
+        memory = f", {gpu.total_bytes / 1e9:.0f} GB" if gpu.total_bytes else ""
+        name = f"GPU {gpu.index}: {gpu.name}{memory} ({gpu.uuid})"
+        found = DeviceFindings(id=gpu.uuid, name=name, problem=gpu.problem)
+    say(found.name)
+    for check in () if found.problem else doctor.check_engines(gpu):
+        if not check.network:
+            found.problem = check.problem
+            continue
+        found.checks.append(check)
+        verdict = check.problem or f"agrees with reference, at {check.speedup:.1f} times its speed"
+        say(f"  {check.network:<14} {check.engine:<21} {verdict}")
+    if found.problem:
+        say(f"  It can't be used: {found.problem}")
+    elif seconds:
+        for workload in doctor.WORKLOADS:
+            found.measurements.append(doctor.measure(gpu, cores, workload, seconds))
+            say(_describe(found.measurements[-1]))
+    return found
+
+
+def _describe(measured: "Measurement") -> str:
+    lines = [f"  {measured.workload}, in steps a second by count"]
+    for name, curve in (("mlcrunch", measured.throughputs), ("stock PyTorch", measured.stock)):
+        points = (f"{n}: {rate:,.{0 if rate > 100 else 1}f}" for n, rate in curve.items())
+        lines.append(f"    {name:<14} {'   '.join(points) or 'could not run'}")
+    if measured.throughputs and measured.stock:
+        ratio = max(measured.throughputs.values()) / max(measured.stock.values())
+        lines.append(f"    {ratio:.1f} times stock PyTorch, each at its best count")
+    return "\n".join(lines)
+
+
+COMMANDS = [doctor]

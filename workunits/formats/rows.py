@@ -1,0 +1,90 @@
+"""Rows of data: in memory, or left in their file and read as they are needed."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workunits.errors import FormatError
+
+Order = NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    x: NDArray[Any]  # float32 [rows, *input]
+    y: NDArray[Any]  # float32 targets or int32 class indices [rows, *target]
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, which: slice | NDArray[Any]) -> "Rows":
+        return Rows(self.x[which], self.y[which])
+
+    @property
+    def row_bytes(self) -> int:
+        return (self.x.nbytes + self.y.nbytes) // len(self)
+
+    def window(self, order: Order) -> tuple["Rows", Order]:
+        """Rows in memory that include those of `order`, and their order among them."""
+        return self, order
+
+
+@dataclass(frozen=True)
+class Extent:
+    """Where in a file an array of four-byte numbers lies."""
+
+    offset: int
+    dims: tuple[int, ...]  # of a row
+    dtype: str
+
+    @property
+    def row_bytes(self) -> int:
+        return 4 * math.prod(self.dims)
+
+    def read(self, file: IO[bytes], spans: list[tuple[int, int]]) -> NDArray[Any]:
+        """Each span is a first row and a count."""
+        array = np.empty((sum(count for _, count in spans), *self.dims), self.dtype)
+        free, row_bytes = array.reshape(-1).view(np.uint8).data, self.row_bytes
+        for first, count in spans:
+            size = count * row_bytes
+            file.seek(self.offset + first * row_bytes)
+            if file.readinto(free[:size]) != size:  # type: ignore[attr-defined]
+                raise FormatError(f"{file.name} is cut short")
+            free = free[size:]
+        return array
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    """Read rather than mapped: a mapping's pages would count against the volunteer's memory."""
+
+    path: Path
+    count: int
+    x: Extent
+    y: Extent
+
+    def __len__(self) -> int:
+        return self.count
+
+    def __getitem__(self, which: slice) -> Rows:
+        start, stop, _ = which.indices(self.count)
+        return self._read([(start, stop - start)])
+
+    @property
+    def row_bytes(self) -> int:
+        return self.x.row_bytes + self.y.row_bytes
+
+    def window(self, order: Order) -> tuple[Rows, Order]:
+        wanted, places = np.unique(order, return_inverse=True)
+        return self._read([(row, 1) for row in wanted.tolist()]), places.reshape(order.shape)
+
+    def _read(self, spans: list[tuple[int, int]]) -> Rows:
+        with self.path.open("rb", buffering=0) as file:
+            return Rows(self.x.read(file, spans), self.y.read(file, spans))
+
+
+AnyRows = Rows | StoredRows

@@ -1,0 +1,51 @@
+"""Giving way to other programs. What a platform doesn't offer is left out."""
+
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+LOWEST_NICENESS = 19
+
+
+def be_nice() -> None:
+    """Take the lowest ordinary priority. Children and later threads inherit it."""
+    with suppress(psutil.Error, OSError):
+        if sys.platform == "win32":
+            psutil.Process().nice(psutil.IDLE_PRIORITY_CLASS)
+        else:
+            psutil.Process().nice(LOWEST_NICENESS)
+
+
+def give_way() -> None:
+    """Use only the processor time and the disk that nothing else wants, and be killed first."""
+    be_nice()
+    if sys.platform == "win32":
+        with suppress(psutil.Error, OSError):
+            psutil.Process().ionice(psutil.IOPRIO_VERYLOW)
+    if sys.platform == "linux":
+        with suppress(psutil.Error, OSError):
+            psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE)
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        with suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+        _lower_autogroup()
+
+
+def _lower_autogroup() -> None:
+    """Linux may share the processor among sessions first, and niceness then counts only within
+    one. A child has a session of its own. The kernel takes ten such writes a second.
+    """
+    for _ in range(100):
+        try:
+            Path("/proc/self/autogroup").write_text(str(LOWEST_NICENESS))
+        except BlockingIOError:
+            time.sleep(0.1)
+            continue
+        except OSError:
+            pass
+        return

@@ -1,0 +1,144 @@
+"""The vocabulary of layers, and how a sweep's `model` is read."""
+
+from collections.abc import Mapping
+from typing import Annotated, Literal, get_args
+
+from pydantic import Field
+
+from workunits.errors import InputError, suggest, under
+from workunits.spec.layers.base import BaseLayer, Dims, Tensor
+from workunits.spec.layers.plain import (
+    Activation,
+    ActivationName,
+    BatchNorm,
+    Dropout,
+    Embedding,
+    Flatten,
+    LayerNorm,
+    Linear,
+    Reshape,
+    Transpose,
+)
+from workunits.spec.layers.sequential import OverTime, Positional, Recurrent, Transformer
+from workunits.spec.layers.spatial import Convolution, GlobalPool, Pool
+from workunits.spec.schema import parse
+
+__all__ = [
+    "KINDS",
+    "Activation",
+    "ActivationName",
+    "AnyLayer",
+    "BatchNorm",
+    "Convolution",
+    "Dims",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "GlobalPool",
+    "Layer",
+    "LayerNorm",
+    "Linear",
+    "OverTime",
+    "Pool",
+    "Positional",
+    "Recurrent",
+    "Reshape",
+    "Residual",
+    "Tensor",
+    "Transformer",
+    "Transpose",
+    "kind_of",
+    "parse_layer",
+]
+
+
+class Residual(BaseLayer):
+    """x + block(x)"""
+
+    short_key = "block"
+    kind: Literal["residual"]
+    block: tuple["Layer", ...] = Field(min_length=1, max_length=1000)
+
+    def output(self, dims: Dims) -> Dims:
+        inner = dims
+        for index, layer in enumerate(self.block):
+            with under("residual", index):
+                inner = layer.output(inner)
+        if inner != dims:
+            raise InputError(
+                f"the block turns rows of shape {dims} into {inner}, which can't be added to "
+                "them. End it at the size that it began with; a convolution takes `padding: same`."
+            )
+        return dims
+
+
+AnyLayer = (
+    (Linear | Activation | Dropout | Flatten | Reshape | Transpose | Embedding | Residual)
+    | (LayerNorm | BatchNorm | Recurrent | OverTime | Positional | Transformer)
+    | (Convolution | Pool | GlobalPool)
+)
+Layer = Annotated[AnyLayer, Field(discriminator="kind")]
+Residual.model_rebuild()
+
+KINDS: dict[str, type[AnyLayer]] = {
+    kind: layer_type
+    for layer_type in get_args(AnyLayer)
+    for kind in get_args(layer_type.model_fields["kind"].annotation)
+}
+_SPELLINGS = {kind.replace("_", ""): kind for kind in KINDS} | {
+    "batchnorm1d": "batchnorm",
+    "batchnorm2d": "batchnorm",
+    "transformerencoder": "transformer",
+    "transformerencoderlayer": "transformer",
+}
+
+
+def kind_of(name: object) -> str | None:
+    """Letter case and underscores don't matter, so PyTorch's own names do too."""
+    return _SPELLINGS.get(str(name).lower().replace("_", ""))
+
+
+def parse_layer(entry: object, outputs: int, tokens: int | None = None) -> AnyLayer:
+    """Read one entry of a sweep's `model`: `relu`, `linear: 64` or `gru: {size: 12}`.
+
+    `tokens` is what an embedding needs for the data, if that holds tokens.
+    """
+    if isinstance(entry, Mapping) and len(entry) != 1:
+        raise InputError("an entry names one layer. Start each layer's line with '- '.")
+    name, given = next(iter(entry.items())) if isinstance(entry, Mapping) else (entry, None)
+    if (kind := kind_of(name)) is None:
+        raise InputError(f"'{name}' is not a layer. {suggest(str(name).lower(), KINDS)}")
+    layer_type = KINDS[kind]
+    if given is not None and layer_type.short_key is None:
+        raise InputError(f"{kind} takes no settings. Write it as '- {kind}'.")
+    if layer_type is Residual:
+        given = _parse_block(given, outputs)
+    if not isinstance(given, Mapping):
+        given = {} if given is None else {layer_type.short_key: given}
+    settings = {str(k): outputs if str(v).lower() == "output" else v for k, v in given.items()}
+    if layer_type is Embedding:
+        return _parse_embedding(settings, tokens)
+    return parse(layer_type, {**settings, "kind": kind})
+
+
+def _parse_block(entries: object, outputs: int) -> list[AnyLayer]:
+    if not isinstance(entries, list):
+        raise InputError("residual takes a list of layers, such as [linear: 8, relu].")
+    block = []
+    for index, entry in enumerate(entries):
+        with under("residual", index):
+            block.append(parse_layer(entry, outputs))
+    return block
+
+
+def _parse_embedding(settings: dict[str, object], tokens: int | None) -> Embedding:
+    if tokens is None:
+        raise InputError(
+            "an embedding must be the first layer, on inputs that are whole numbers from 0 and "
+            "are not normalized."
+        )
+    inferred = {} if "tokens" in map(str.lower, settings) else {"tokens": tokens}
+    layer = parse(Embedding, {**inferred, **settings, "kind": "embedding"})
+    if layer.tokens < tokens:
+        raise InputError(f"the data has the token {tokens - 1}. Set `tokens` to {tokens} or more.")
+    return layer

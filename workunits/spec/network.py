@@ -1,0 +1,95 @@
+"""A chain of layers, and where each one's tensors lie in the flat weights."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from pydantic import Field
+
+from workunits.spec.layers import AnyLayer, Dims, Layer, Residual, Tensor
+from workunits.spec.schema import Count, Schema
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A layer at its place in a network."""
+
+    layer: AnyLayer
+    name: str  # in a `torch.nn.Sequential`
+    position: int  # its own within the whole network; it picks the dropout masks
+    input: Dims
+    output: Dims
+    tensors: list[tuple[Tensor, slice]]  # each with its span of the flat weights
+    block: list["Placed"]  # a residual's
+
+    def walk(self) -> Iterator["Placed"]:
+        yield self
+        for inner in self.block:
+            yield from inner.walk()
+
+
+class _Placer:
+    def __init__(self) -> None:
+        self._position = self._offset = 0
+
+    def place(self, layers: Sequence[AnyLayer], dims: Dims, prefix: str = "") -> list[Placed]:
+        chain = []
+        for index, layer in enumerate(layers):
+            name, position, output = f"{prefix}{index}", self._position, layer.output(dims)
+            self._position += layer.dropouts
+            tensors = [(tensor, self._take(tensor.size)) for tensor in layer.tensors(dims)]
+            block = self.place(layer.block, dims, f"{name}.") if isinstance(layer, Residual) else []
+            chain.append(Placed(layer, name, position, dims, output, tensors, block))
+            dims = output
+        return chain
+
+    def _take(self, size: int) -> slice:
+        self._offset += size
+        return slice(self._offset - size, self._offset)
+
+
+class Network(Schema):
+    """Its weights are one flat vector: each tensor in turn, row-major."""
+
+    input: tuple[Count, ...] = Field(min_length=1)
+    layers: tuple[Layer, ...] = Field(min_length=1)
+
+    @cached_property
+    def placed(self) -> list[Placed]:
+        return _Placer().place(self.layers, self.input)
+
+    @cached_property
+    def all_placed(self) -> list[Placed]:
+        """Those within blocks too."""
+        return [inner for placed in self.placed for inner in placed.walk()]
+
+    @cached_property
+    def tensors(self) -> dict[str, tuple[Tensor, slice]]:
+        """By their names in a `torch.nn.Sequential`."""
+        return {
+            f"{placed.name}.{tensor.name}": (tensor, span)
+            for placed in self.all_placed
+            for tensor, span in placed.tensors
+        }
+
+    @cached_property
+    def kinds(self) -> frozenset[str]:
+        return frozenset(placed.layer.kind for placed in self.all_placed)
+
+    @property
+    def output(self) -> Dims:
+        return self.placed[-1].output
+
+    @cached_property
+    def weight_count(self) -> int:
+        return sum(tensor.size for tensor, _ in self.tensors.values())
+
+    @cached_property
+    def row_multiplies(self) -> int:
+        return max(1, sum(placed.layer.multiplies(placed.input) for placed in self.all_placed))
+
+    @cached_property
+    def row_floats(self) -> int:
+        """About how many numbers one row occupies on its way through."""
+        return math.prod(self.input) + sum(p.layer.kept_floats(p.input) for p in self.all_placed)

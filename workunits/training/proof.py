@@ -1,0 +1,46 @@
+"""A host's side of an audit: taking a run's steps again, to the last bit, to show two states."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from workunits.formats.dataset import Dataset
+from workunits.formats.state import Leg, State
+from workunits.spec.shape import MARK_STEPS, Run, Shape
+from workunits.training.cohort import Cohort
+from workunits.training.method import Method
+
+
+def shown_as(run_key: str, step: int) -> str:
+    """A state's name in a proof."""
+    return f"{run_key}@{step}"
+
+
+def retrace(
+    shape: Shape,
+    run: Run,
+    start: State,
+    legs: Sequence[Leg],
+    wanted: Collection[int],
+    dataset: Dataset,
+    device: str,
+    working: Callable[[], None] = lambda: None,
+) -> dict[int, State]:
+    """The run's states at the `wanted` steps, moments included.
+
+    Neighbours' values never matter, but a stack's width may, so copies stand in for them.
+    """
+    state, found = start, {start.step: start} if start.step in wanted else {}
+    for leg in legs:
+        if state.step >= max(wanted):
+            break
+        method = Method(engine=leg.engine, aids=leg.aids, device=device)
+        cohort = Cohort(shape, [run] * leg.width, [state] * leg.width, dataset, method)
+        end = min(leg.until, max(wanted))
+        for stop in sorted({end, *(step for step in wanted if state.step < step < end)}):
+            while cohort.step < stop:
+                cohort.advance(min(stop - cohort.step, MARK_STEPS))
+                working()
+            moments = cohort.stack.export()[1][leg.index]
+            state = replace(cohort.states()[leg.index], moments=moments)
+            found[stop] = state
+    return {step: found[step] for step in wanted if step in found}

@@ -1,0 +1,117 @@
+"""A trial: one engine against `reference`, on a cut-down batch, in a process that may be killed.
+
+It reads a `Trial` from its input, and writes a `Verdict`.
+"""
+
+import math
+import sys
+import time
+
+import numpy as np
+from pydantic import BaseModel
+
+from workunits.engines import Stack
+from workunits.formats.rows import Rows
+from workunits.formats.state import starting_state
+from workunits.processes import die_with_parent
+from workunits.spec.layers import Embedding
+from workunits.spec.network import Network
+from workunits.spec.shape import Run, Shape
+from workunits.training.agreement import drift
+from workunits.training.cohort import batch_order
+from workunits.training.method import Method
+
+_STEPS = 6  # enough to get past a graph's warm-up, and to a short last batch
+_MOST_ROWS, _MOST_TIME_STEPS = 64, 16
+_MOST_DRIFT, _MOST_LOSS_ERROR = 0.02, 1e-3
+_TIMINGS, _TIMING_SECONDS = 3, 1.0
+_FIXED_LENGTH = {"flatten", "reshape", "transpose", "positional", "batchnorm", "conv1d"}
+
+
+class Trial(BaseModel, frozen=True):
+    shape: Shape
+    method: Method
+    widths: list[int]
+
+
+class Verdict(BaseModel, frozen=True):
+    problem: str | None = None
+    width: int = 1  # the fastest
+    speedup: float = 0.0  # over `reference`
+
+
+def cut_down(shape: Shape) -> Shape:
+    network, batch_size = shape.network, max(3, min(shape.batch_rows, _MOST_ROWS))
+    if network.kinds & {"gru", "lstm", "transformer"} and not network.kinds & _FIXED_LENGTH:
+        dims = (min(network.input[0], _MOST_TIME_STEPS), *network.input[1:])
+        network = Network(input=dims, layers=network.layers)
+    sizes = {"batch_size": batch_size, "rows": _STEPS * batch_size - 1}
+    return Shape(**{name: getattr(shape, name) for name in Shape.model_fields} | sizes | {"network": network})
+
+
+def random_rows(shape: Shape) -> Rows:
+    random, first = np.random.default_rng(0), shape.network.layers[0]
+    x = random.standard_normal((shape.rows, *shape.network.input), np.float32)
+    if isinstance(first, Embedding):
+        x = random.integers(first.tokens, size=x.shape).astype(np.float32)
+    dims = (shape.rows, *shape.target)
+    if shape.task == "classification":
+        return Rows(x, random.integers(max(2, shape.network.output[-1]), size=dims, dtype=np.int32))
+    return Rows(x, random.random(dims, np.float32))
+
+
+class _Bench:
+    def __init__(self, shape: Shape, device: str) -> None:
+        self._shape, self._rows = shape, random_rows(shape)
+        self._start, self._run = starting_state(shape, 0), Run.of(shape, 0, 1e-3, 1e-3)
+        # Time on the processor is not stretched by whatever else the volunteer is running.
+        self._clock = time.process_time if device == "cpu" else time.perf_counter
+
+    def open(self, method: Method, width: int) -> Stack:
+        return method.open(self._shape, [self._run] * width, [self._start] * width)
+
+    def epoch(self, stack: Stack, width: int) -> np.ndarray:
+        return stack.advance(self._rows, np.tile(batch_order(self._shape, 0, 0), (width, 1)), 0)
+
+    def disagreement(self, method: Method, reference: Stack) -> str | None:
+        stack = self.open(method, 2)
+        losses, expected = self.epoch(stack, 2), self.epoch(reference, 1)
+        if not np.abs(losses - expected).max() <= _MOST_LOSS_ERROR * np.abs(expected).max():
+            return f"its losses are {losses[-1].tolist()}, not {expected[0].tolist()}"
+        ((ours,), (moments,)), x = reference.export(), self._rows.x[:3]
+        for theirs in stack.export()[0]:
+            if not (off := drift(self._start.weights, ours, moments, theirs)) < _MOST_DRIFT:
+                return f"its weights are {off:.0%} off"
+        outputs, expected = stack.predict(x), reference.predict(x)
+        if not np.abs(outputs - expected).max() <= _MOST_DRIFT * np.abs(expected).max():
+            return "its predictions are off"
+        return None
+
+    def seconds(self, stack: Stack, width: int) -> float:
+        """Of one run's epoch, at best."""
+        times: list[float] = []
+        while len(times) < _TIMINGS and sum(times) < _TIMING_SECONDS:
+            began = self._clock()
+            self.epoch(stack, width)
+            times.append(self._clock() - began)
+        return max(min(times), 1e-6) / width
+
+
+def judge(trial: Trial) -> Verdict:
+    method = trial.method
+    bench = _Bench(cut_down(trial.shape), method.device)
+    reference = bench.open(Method(engine="reference", device=method.device), 1)
+    if problem := bench.disagreement(method, reference):
+        return Verdict(problem=f"it disagrees with `reference`: {problem}")
+    best, least_seconds = 1, math.inf
+    for width in trial.widths:
+        seconds = bench.seconds(bench.open(method, width), width)
+        if seconds > 0.95 * least_seconds:
+            break
+        best, least_seconds = width, seconds
+    return Verdict(width=best, speedup=bench.seconds(reference, 1) / least_seconds)
+
+
+if __name__ == "__main__":
+    die_with_parent()
+    print("\n" + judge(Trial.model_validate_json(sys.stdin.read())).model_dump_json())
