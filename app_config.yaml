@@ -1,16 +1,75 @@
-# mlcrunch's preferences. Every key is here at its default, and any may be left out.
+# mlcrunch's preferences. A key that is left out, or has a # before it, is at its default.
+# A running daemon notices changes within seconds. Check this file with `mlcrunch config check`.
+
+## The version of this file's format.
 version: 1
 
 gpu:
-  # The share of one GPU that one pipeline books, so lower means more: 1 allows one pipeline,
-  # 0.5 two, 0.33 three. It is a ceiling; `auto` sets none.
+  ## false turns GPU training off.
+  enabled: true
+  ## The share of one GPU that one pipeline books, so lower means more: 1 allows one pipeline, 0.5
+  ## two, 0.33 three. It is a ceiling; `auto` sets none.
   utilization_factor: auto
-  # true: run the fewest pipelines within 5% of the best measured throughput.
-  # false: always run the ceiling.
+  ## true runs the fewest pipelines within 5% of the best measured throughput. false always runs
+  ## the ceiling.
   tune: true
-  # How much of each card's memory pipelines may use: a share, or a size such as 4 GB.
+  ## How much of each card's memory to use: a share, or a size such as 4 GB.
   max_memory: 80%
+  ## The share of each second in which the card may compute.
+  max_load: 100%
+  ## In degrees Celsius, or `off`. Above it, the card's load is lowered until it cools.
+  max_temperature: 83
+  ## Whether to go on while someone is using the computer.
+  run_while_in_use: false
+  ## Give a card up while another program, such as a game, keeps it busy.
+  yield_to_other_programs: true
+  ## Share each card through NVIDIA's Multi-Process Service (Linux, Volta or later).
+  mps: false
+  ## No GPU work while any of these is running.
+  pause_for_programs: []
+  ## Any of the keys above for single cards, by nvidia-smi's index or the start of a UUID. For
+  ## example: {0: {utilization_factor: 0.5}, GPU-8f6e: {enabled: false}}
+  devices: {}
 
 cpu:
-  # Cores to train on: a share, or a count. 0 turns CPU training off.
+  ## Cores to train on: a share, or a count. 0 turns CPU training off.
   max_cores: 100%
+  ## Whether to go on while someone is using the computer.
+  run_while_in_use: true
+  ## Pause CPU training while other programs keep using more of the CPU; or `off`.
+  pause_above_load: 25%
+
+## When to work, in local time, for example ["mon-fri 22:00-07:00", "sat-sun"]. A period may run
+## on into the next day. Empty is always.
+schedule: []
+
+## The computer counts as in use until this long after the last key or mouse movement.
+idle_minutes: 3
+
+## Whether to go on when unplugged.
+run_on_battery: false
+
+## No work at all while any of these is running, for example [steam, obs].
+pause_for_programs: []
+
+## How much work to hold beyond what is training, to outlast a gap in the network. At 0, the next
+## unit is fetched just before it is needed. At most 90.
+buffer_minutes: 0
+
+ram:
+  ## The pipelines' memory while the computer is in use: a share, or a size.
+  max_while_in_use: 50%
+  ## And while it is idle.
+  max_while_idle: 90%
+
+disk:
+  ## For datasets and work in hand, together.
+  max_used: 20 GB
+  ## Work pauses while the disk has less than this free.
+  min_free: 500 MB
+
+network:
+  ## A rate such as 500 KB/s or 10 Mbit/s; or `off`.
+  max_download: off
+  ## The same, for results.
+  max_upload: off

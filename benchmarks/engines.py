@@ -18,13 +18,13 @@ from numpy.typing import NDArray
 
 from benchmarks import jax_peer
 from workunits.engines import stock
-from workunits.training.workloads import LR, WORKLOADS, start_stack, stretch_steps
-from workunits.training.method import Method
 from workunits.engines.torch_common import prepare_process
 from workunits.formats.rows import Rows
 from workunits.spec.shape import EngineName, Shape
 from workunits.training.cohort import batch_order
+from workunits.training.method import Method
 from workunits.training.trial import random_rows
+from workunits.training.workloads import LR, WORKLOADS, start_stack, stretch_steps
 
 Advance = Callable[[NDArray[np.int64]], NDArray[Any]]
 _SGEMM_SIZE = 1024

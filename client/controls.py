@@ -46,6 +46,8 @@ def resume(home: Home, devices: Collection[str]) -> None:
             return Controls()
         if (whole := controls.pauses.get(ALL)) and (whole.until or 1e99) > time.time():
             raise InputError("All work is paused. Use `mlcrunch resume` without --device.")
-        return replace(controls, pauses={d: p for d, p in controls.pauses.items() if d not in devices})
+        return replace(
+            controls, pauses={d: p for d, p in controls.pauses.items() if d not in devices}
+        )
 
     change(home, edit)

@@ -88,7 +88,9 @@ class Daemon:
         for order in decide(self._state, event, time.monotonic()):
             self._carry_out(order)
         network = self._state.preferences.network
-        self._transfers.down.bytes_per_second = None if self._state.on_demand else network.max_download
+        self._transfers.down.bytes_per_second = (
+            None if self._state.on_demand else network.max_download
+        )
         self._transfers.up.bytes_per_second = None if self._state.on_demand else network.max_upload
 
     def _carry_out(self, order: orders.Order) -> None:

@@ -58,6 +58,9 @@ class Journal:
         for warning in after.warnings:
             if before is None or warning not in before.warnings:
                 log.warning("%s", warning)
-        reasons = [status and status.reason and status.reason.split(", for ")[0] for status in (before, after)]
+        reasons = [
+            status and status.reason and status.reason.split(", for ")[0]
+            for status in (before, after)
+        ]
         if after.reason and reasons[0] != reasons[1] and after.reason != after.trouble:
             log.info("%s", after.reason)

@@ -57,7 +57,9 @@ def require_membership(home: Home) -> Membership:
     return join(home, project.address, project.invite)
 
 
-def join(home: Home, address: str, invite: str, *, moved: bool = False) -> Membership:
+def join(
+    home: Home, address: str, invite: str, *, name: str = "", moved: bool = False
+) -> Membership:
     """Become a host of a server; joining it again changes nothing.
 
     A token is only ever sent to the URL that it was made for, unless the caller knows that the
@@ -76,9 +78,15 @@ def join(home: Home, address: str, invite: str, *, moved: bool = False) -> Membe
         membership = Membership(address=address.strip(), token=token)
         if before is None or not before.confirmed:
             write_record(path, _MEMBERSHIP, membership.model_copy(update={"confirmed": False}))
-        invite, name = printable(invite.strip()[:200]), socket.gethostname()[:200]
+        invite, name = printable(invite.strip()[:200]), (name or socket.gethostname())[:200]
         with closing(Transport(address, patience_seconds=5, reply_bytes=10_000)) as transport:
-            transport.call("POST", "/v1/hosts", Joined, JoinRequest(invite=invite, token=token, name=name))
+            transport.call(
+                "POST", "/v1/hosts", Joined, JoinRequest(invite=invite, token=token, name=name)
+            )
         write_record(path, _MEMBERSHIP, membership)
-        write_record(home.shared / "project.json", _PROJECT, _Project(address=membership.address, invite=invite))
+        write_record(
+            home.shared / "project.json",
+            _PROJECT,
+            _Project(address=membership.address, invite=invite),
+        )
     return membership

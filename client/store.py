@@ -31,7 +31,6 @@ from workunits.formats.header import Format
 from workunits.wire.messages import Fault, Grant
 
 
-
 class _Granted(BaseModel):
     grant: Grant
     device: str

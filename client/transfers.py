@@ -151,7 +151,9 @@ class Transfers:
             if isinstance(order, orders.SendProof):
                 receipt = self._send_proof(order, transport)
             else:
-                receipt = send_report(transport, self._store, order.lease, order.fault, self.up.take)
+                receipt = send_report(
+                    transport, self._store, order.lease, order.fault, self.up.take
+                )
         except RefusedError as refusal:
             if refusal.status == 401:
                 raise

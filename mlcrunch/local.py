@@ -10,8 +10,10 @@ from mlcrunch.project import Project
 from mlcrunch.results import make_folder
 from workunits.errors import InputError, MlcrunchError
 from workunits.processes import describe_exit, start_child, stop_child
+from workunits.wire.messages import SweepProgress
 
 _GRACE_SECONDS = 15.0
+_STUCK_LOOKS = 10  # so that every device has had its turn to ask
 
 
 class LocalProject:
@@ -19,19 +21,22 @@ class LocalProject:
 
     def __init__(self, folder: Path, engine: str | None, cleanup: ExitStack) -> None:
         self._folder, self._engine, self._cleanup = folder, engine, cleanup
+        self._stuck = 0
         self._daemon: subprocess.Popen[bytes] | None = None
         self._server = self._start("server", "server_stub.private", folder / "server")
         assert self._server.stdout is not None
         if not (line := self._server.stdout.readline()):
             raise InputError(self._last_words("server", self._server))
         self._address = json.loads(line)
-        self.project = Project(self._address["url"], self._address["admin_token"])
+        self.project = Project(
+            self._address["address"], (folder / "server/admin.token").read_text()
+        )
 
     def start_daemon(self) -> None:
         self._daemon = self._start("daemon", "client.private")
         orders = {
             "folder": str(self._folder / "host"),
-            "url": self._address["url"],
+            "url": self._address["address"],
             "invite": self._address["invite_code"],
             "engine": self._engine,
         }
@@ -39,8 +44,11 @@ class LocalProject:
         with self._daemon.stdin as stdin:
             stdin.write(json.dumps(orders).encode())
 
-    def check(self) -> None:
-        """Raise if the server or the daemon has failed."""
+    def check(self, progress: SweepProgress | None) -> None:
+        """Raise if the server or the daemon has failed, or what is left fits no device."""
+        self._stuck = self._stuck + 1 if progress and progress.stuck else 0
+        if progress and self._stuck > _STUCK_LOOKS:
+            raise MlcrunchError(progress.notes[0])
         for name, child in (("server", self._server), ("daemon", self._daemon)):
             if child is not None and child.poll():
                 raise MlcrunchError(self._last_words(name, child))

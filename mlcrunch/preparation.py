@@ -1,22 +1,30 @@
 """From a sweep file to something that can be submitted. Every mistake is found here."""
 
 import os
+import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from mlcrunch.importer import Imported, import_data
 from mlcrunch.importer.schema import DataSpec
+from mlcrunch.progress import Tracker, untracked
 from workunits.errors import under
+from workunits.folders import cache_root
 from workunits.formats.yaml_file import read_yaml
-from workunits.spec.expansion import PlannedRun, expand
+from workunits.spec.expansion import survey
 from workunits.spec.schema import parse
+from workunits.spec.shape import Shape
 from workunits.spec.sweep import SweepSpec
 
 SweepSource = str | os.PathLike[str] | Mapping[str, Any]
+_ABANDONED_SECONDS = 86_400
 
 
 class SweepFile(SweepSpec):
@@ -27,25 +35,48 @@ class SweepFile(SweepSpec):
 class Prepared:
     spec: SweepSpec
     data: Imported
-    runs: list[PlannedRun]
+    shapes: list[tuple[Shape, int]]  # each with its number of runs
 
 
 @contextmanager
-def prepare(source: SweepSource) -> Iterator[Prepared]:
+def prepare(source: SweepSource, track: Tracker = untracked) -> Iterator[Prepared]:
     """Check a sweep and import its data, into files that last as long as the block."""
-    with tempfile.TemporaryDirectory(prefix="mlcrunch-") as folder:
+    with tempfile.TemporaryDirectory(prefix="mlcrunch-", dir=_scratch()) as folder:
         if isinstance(source, Mapping):
-            prepared = _prepare(source, Path(), Path(folder))
+            prepared = _prepare(_plain(source), Path(), Path(folder), track)
         else:
             document = read_yaml(Path(source))
             with document.locating():
-                prepared = _prepare(document.value, Path(source).parent, Path(folder))
+                prepared = _prepare(document.value, Path(source).parent, Path(folder), track)
         yield prepared
 
 
-def _prepare(given: object, base: Path, folder: Path) -> Prepared:
+def _scratch() -> Path | None:
+    """On the disk, since the usual temporary folder is often in memory."""
+    folder = cache_root() / "imports"
+    with suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        for old in folder.iterdir():
+            if time.time() - old.stat().st_mtime > _ABANDONED_SECONDS:
+                shutil.rmtree(old, ignore_errors=True)
+        return folder if os.access(folder, os.W_OK) else None
+    return None
+
+
+def _plain(value: object) -> object:
+    """A program's paths, ranges and NumPy values, as a file would have them."""
+    if isinstance(value, Mapping):
+        return {key: _plain(inner) for key, inner in value.items()}
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list | tuple | range):
+        return [_plain(inner) for inner in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _prepare(given: object, base: Path, folder: Path, track: Tracker) -> Prepared:
     sweep = parse(SweepFile, given)
-    with under("data"):
-        data = import_data(sweep.data, sweep.task, base, folder)
     spec = SweepSpec.model_validate(sweep.model_dump(exclude={"data"}, exclude_defaults=True))
-    return Prepared(spec, data, expand(spec, data.info))
+    with under("data"):
+        data = import_data(sweep.data, spec, base, folder, track)
+    return Prepared(spec, data, survey(spec, data.info))

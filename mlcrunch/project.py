@@ -3,24 +3,35 @@
 import os
 import tempfile
 import time
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
-from urllib.parse import quote
 
 from pydantic import PrivateAttr
 
 from mlcrunch.preparation import Prepared, SweepSource, prepare
+from mlcrunch.progress import Tracker, untracked
 from mlcrunch.results import write_results
-from workunits.errors import MlcrunchError
+from workunits.errors import InputError, MlcrunchError
 from workunits.files import write_whole
-from workunits.wire.messages import RunPage, RunResult, Submission, Submitted, SweepProgress
+from workunits.spec.sweep import check_name
+from workunits.wire.messages import (
+    RunPage,
+    RunResult,
+    Submission,
+    Submitted,
+    SweepChange,
+    SweepList,
+    SweepProgress,
+)
 from workunits.wire.transport import Transport, UnavailableError
 
 if TYPE_CHECKING:
     from torch import nn
 
 _POLL_SECONDS = 0.5
+_LONG_SECONDS = 1900.0  # for a request that touches every run
 _OUTAGE_SECONDS = 3600.0  # that `wait` sits out
 
 
@@ -34,6 +45,8 @@ class Project:
         Submitting it again adds only the runs that are new.
         """
         with prepare(sweep) as prepared:
+            for warning in prepared.data.warnings:
+                warnings.warn(warning, stacklevel=2)
             return self._submit(prepared)[0]
 
     def sweep(self, name: str) -> "Sweep":
@@ -42,20 +55,30 @@ class Project:
         sweep.progress()
         return sweep
 
-    def _submit(self, prepared: Prepared) -> tuple["Sweep", Submitted]:
-        data, sweep = prepared.data, Sweep(self._transport, prepared.spec.name)
-        submission = Submission(
-            sweep=prepared.spec,
-            dataset=self._transport.upload(data.dataset),
-            test_dataset=data.test_dataset and self._transport.upload(data.test_dataset),
+    def sweeps(self) -> list[SweepProgress]:
+        """How each of your sweeps stands."""
+        return self._transport.call("GET", "/v1/sweeps", SweepList).sweeps
+
+    def _submit(self, prepared: Prepared, track: Tracker = untracked) -> tuple["Sweep", Submitted]:
+        sweep = Sweep(self._transport, prepared.spec.name)
+        files = [path for path in (prepared.data.dataset, prepared.data.test_dataset) if path]
+        with track("Uploading", sum(path.stat().st_size for path in files)) as advance:
+            dataset, *test = (self._transport.upload(path, meter=advance) for path in files)
+        given = Submission(
+            sweep=prepared.spec, dataset=dataset, test_dataset=next(iter(test), None)
         )
-        return sweep, self._transport.call("PUT", sweep._path, Submitted, submission)
+        return sweep, self._transport.call(
+            "PUT", sweep._path, Submitted, given, None, _LONG_SECONDS
+        )
 
 
 class Sweep:
     def __init__(self, transport: Transport, name: str) -> None:
-        self.name = name
-        self._transport, self._path = transport, f"/v1/sweeps/{quote(name, safe='')}"
+        try:
+            self.name = check_name(name)
+        except ValueError as error:
+            raise InputError(str(error)) from None
+        self._transport, self._path = transport, f"/v1/sweeps/{name}"
 
     def progress(self) -> SweepProgress:
         return self._transport.call("GET", self._path, SweepProgress)
@@ -88,10 +111,28 @@ class Sweep:
 
     def best(self) -> "Run":
         """The finished run with the lowest validation loss. Test figures play no part."""
-        scored = [(run.val_loss, run) for run in self.runs() if run.val_loss is not None]
-        if not scored:
-            raise MlcrunchError(f"No run of sweep '{self.name}' is done.")
-        return min(scored, key=lambda pair: pair[0])[1]
+        for run in self._best(1):
+            return run
+        raise MlcrunchError(f"No run of sweep '{self.name}' is done.")
+
+    def _best(self, count: int) -> list["Run"]:
+        page = self._transport.call("GET", f"{self._path}/best", RunPage, query={"count": count})
+        return [self._own(result) for result in page.runs]
+
+    def cancel(self) -> SweepProgress:
+        """Stop the runs that are left. Results so far stay."""
+        return self._change("PATCH", SweepChange(action="cancel"))
+
+    def retry(self) -> SweepProgress:
+        """Reissue the runs that failed or were cancelled."""
+        return self._change("PATCH", SweepChange(action="retry"))
+
+    def delete(self) -> None:
+        """Remove the sweep and all its results from the server."""
+        self._change("DELETE", None)
+
+    def _change(self, method: str, change: SweepChange | None) -> SweepProgress:
+        return self._transport.call(method, self._path, SweepProgress, change, None, _LONG_SECONDS)
 
     def download(self, folder: str | os.PathLike[str]) -> list["Run"]:
         """Write the results so far into a folder, and return the runs."""
@@ -104,14 +145,16 @@ class Sweep:
         while after is not None:
             query = {"after": after, "curves": curves}
             page = self._transport.call("GET", f"{self._path}/runs", RunPage, query=query)
-            for result in page.runs:
-                run = Run.model_construct(**dict(result))
-                run._sweep = self
-                yield run
+            yield from map(self._own, page.runs)
             after = page.next
 
-    def _weights(self, run: str) -> bytes:
-        return self._transport.fetch(f"{self._path}/runs/{run}/weights")
+    def _own(self, result: RunResult) -> "Run":
+        run = Run.model_construct(**dict(result))
+        run._sweep = self
+        return run
+
+    def _weights(self, run: RunResult) -> bytes:
+        return self._transport.fetch(f"{self._path}/runs/{run.number}/weights")
 
 
 class Run(RunResult):
@@ -124,5 +167,5 @@ class Run(RunResult):
 
         with tempfile.TemporaryDirectory(prefix="mlcrunch-") as folder:
             path = Path(folder) / "weights.safetensors"
-            write_whole(path, self._sweep._weights(self.run), durable=False)
+            write_whole(path, self._sweep._weights(self), durable=False)
             return load_model(path)

@@ -1,46 +1,59 @@
 """The web application."""
 
-from fastapi import FastAPI, Request
+import logging
+import sqlite3
+
+from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from prometheus_client import CollectorRegistry
+from sqlalchemy.exc import InterfaceError, OperationalError
 from starlette.requests import ClientDisconnect
 
+from server_stub import views
 from server_stub.errors import RefusalError
-from server_stub.routes import blobs, hosts, sweeps
-from server_stub.routes.context import Server
+from server_stub.gate import Gate, Limits
+from server_stub.routes import admin, blobs, health, hosts, sweeps
+from server_stub.settings import Server
+from server_stub.views.pages import error_page
 from workunits.errors import InputError
+from workunits.wire.messages import printable
+
+log = logging.getLogger(__name__)
 
 
-def create_app(server: Server) -> FastAPI:
+def create_app(server: Server, address: str | None = None, limits: Limits | None = None) -> FastAPI:
+    """`address` is what the front page tells volunteers to join."""
     # The interactive docs load scripts from elsewhere; /openapi.json stays.
     app = FastAPI(title="mlcrunch", version="1", docs_url=None, redoc_url=None)
-    app.state.server = server
-    for routes in (hosts, blobs, sweeps):
-        app.include_router(routes.router)
-
-    @app.get("/healthz")
-    async def health() -> dict[str, str]:
-        return {"status": "ok"}
-
-    @app.exception_handler(InputError)
-    async def refuse(_: Request, error: InputError) -> JSONResponse:
-        return _problem(error.status if isinstance(error, RefusalError) else 422, str(error))
-
-    @app.exception_handler(RequestValidationError)
-    async def malformed(_: Request, error: RequestValidationError) -> JSONResponse:
-        first = error.errors()[0]
-        return _problem(422, f"{'.'.join(map(str, first['loc']))}: {first['msg']}")
-
-    @app.exception_handler(ClientDisconnect)
-    async def cut_off(_: Request, error: ClientDisconnect) -> JSONResponse:
-        return _problem(408, "The upload was cut off.")
-
-    @app.exception_handler(OSError)
-    async def disk_trouble(_: Request, error: OSError) -> JSONResponse:
-        return _problem(503, f"The server's disk has a problem: {error.strerror}.")
-
+    app.state.server, app.state.address, app.state.metrics = server, address, CollectorRegistry()
+    app.state.metrics.register(health.ProjectFigures(server))
+    app.add_middleware(Gate, limits=limits or Limits(), metrics=app.state.metrics)
+    for router in (
+        *(routes.router for routes in (hosts, blobs, sweeps, admin, health)),
+        *views.ROUTERS,
+    ):
+        app.include_router(router)
+    for kind in (InputError, RequestValidationError, ClientDisconnect, *_STORAGE_TROUBLE):
+        app.add_exception_handler(kind, _explain)
     return app
 
 
-def _problem(status: int, detail: str) -> JSONResponse:
-    return JSONResponse({"detail": detail.encode(errors="replace").decode()}, status)
+_STORAGE_TROUBLE = (OSError, OperationalError, InterfaceError, sqlite3.OperationalError)
+
+
+async def _explain(request: Request, error: Exception) -> Response:
+    if isinstance(error, InputError):
+        status, detail = error.status if isinstance(error, RefusalError) else 422, str(error)
+    elif isinstance(error, RequestValidationError):
+        first = error.errors()[0]
+        status, detail = 422, f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+    elif isinstance(error, ClientDisconnect):
+        status, detail = 408, "The upload was cut off."
+    else:
+        log.warning("The storage has a problem: %s", getattr(error, "orig", error))
+        status, detail = 503, "The server's storage has a problem."
+    if not request.url.path.startswith("/v1/") and "text/html" in request.headers.get("accept", ""):
+        return error_page(status, printable(detail))
+    headers = {"Retry-After": "2"} if status == 503 else {}
+    return JSONResponse({"detail": printable(detail[:2000])}, status, headers)

@@ -29,3 +29,10 @@ class ConflictError(RefusalError):
 
 class TooLargeError(RefusalError):
     status = 413
+
+
+def refusal_of(status: int, problem: str) -> RefusalError:
+    """One that a child process met."""
+    refusal = RefusalError(problem)
+    refusal.status = status
+    return refusal

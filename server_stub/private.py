@@ -5,19 +5,21 @@ import json
 import sys
 from pathlib import Path
 
-from server_stub.serving import Address, serve
+from server_stub.serving import Announcement, Listening, serve
+from server_stub.settings import Policy
+from server_stub.storage import Location
 from workunits.errors import MlcrunchError
 from workunits.processes import die_with_parent
 
 
-def _announce(address: Address) -> None:
-    print(json.dumps(dataclasses.asdict(address)), flush=True)
+def _announce(announcement: Announcement) -> None:
+    print(json.dumps(dataclasses.asdict(announcement)), flush=True)
 
 
 def main() -> None:
     die_with_parent()
     try:
-        serve(Path(sys.argv[1]), "127.0.0.1", 0, _announce)
+        serve(Location(folder=Path(sys.argv[1])), Listening(), _announce, Policy(), trusting=True)
     except MlcrunchError as error:
         sys.exit(str(error))
 

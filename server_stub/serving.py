@@ -1,85 +1,94 @@
-"""Running a server: its folder, its secrets, its socket and its worker."""
+"""Running a server: its folder, its socket and its certificate."""
 
-import logging
-import secrets
+import gc
+import ipaddress
 import socket
-import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import uvicorn
 from filelock import FileLock, Timeout
-from sqlalchemy.exc import DatabaseError
 
+from server_stub import background, tls
 from server_stub.app import create_app
-from server_stub.ledger import access, leases
-from server_stub.routes.context import Server
-from server_stub.storage import Storage, migrations
+from server_stub.ledger import access
+from server_stub.settings import Policy, Server
+from server_stub.storage import Location, Storage
+from server_stub.upkeep import open_project
 from workunits.errors import InputError
-from workunits.files import write_whole
-from workunits.processes import describe_exit, start_child
+from workunits.wire.address import join_address, split_address
 
-log = logging.getLogger(__name__)
-
-_RESTART_SECONDS = 2.0
+_DRAFT_SECONDS = 86_400  # after which no other server can still be writing one
 
 
 @dataclass(frozen=True)
-class Address:
-    url: str
-    admin_token: str
-    invite_code: str
+class Listening:
+    host: str = "127.0.0.1"
+    port: int = 0
+    tls: Literal["auto", "on", "off"] = "auto"  # auto is on beyond loopback
+    certificate: Path | None = None
+    key: Path | None = None
+    public_url: str | None = None  # as hosts reach it, through a proxy perhaps
+
+
+@dataclass(frozen=True)
+class Announcement:
+    address: str
+    invite_code: str | None  # None if this folder has no valid one
 
 
 def serve(
-    folder: Path,
-    host: str,
-    port: int,
-    on_ready: Callable[[Address], None],
-    lease_seconds: float = leases.LEASE_SECONDS,
+    location: Location,
+    listening: Listening,
+    on_ready: Callable[[Announcement], None],
+    policy: Policy,
+    *,
+    workers: int = 1,
+    trusting: bool = False,
 ) -> None:
-    """Serve until SIGINT or SIGTERM."""
-    with _claim(folder), _listen(host, port) as listener:
-        server = Server(Storage(folder), lease_seconds)
-        token, invite = prepare(folder, server)
+    """Serve until SIGINT or SIGTERM. With `trusting`, a new project's first invite is trusted."""
+    with _claim(location), _listen(listening.host, listening.port) as listener:
+        server = Server(Storage(location), policy)
+        open_project(server, trusting=trusting)
+        server.storage.blobs.remove_drafts(_DRAFT_SECONDS if location.database else 0)
+        certificate = _certificate(location.folder, listening, listener)
+        address = _address(listening, listener, certificate)
         config = uvicorn.Config(
-            create_app(server), log_level="warning", timeout_graceful_shutdown=5
+            create_app(server, address),
+            log_level="warning",
+            timeout_graceful_shutdown=5,
+            ssl_certfile=certificate,
+            ssl_keyfile=listening.key,
         )
-        with _keep_worker(folder):
-            on_ready(Address(_url(host, listener.getsockname()[1]), token, invite))
+        gc.freeze()  # Or every full collection would pause requests to look at the libraries.
+        with background.running(server, workers):
+            on_ready(Announcement(address, _first_invite(server)))
             uvicorn.Server(config).run([listener])
 
 
-def prepare(folder: Path, server: Server) -> tuple[str, str]:
-    """Make or upgrade the project in a folder. Returns its admin token and first invite."""
-    token, invite = _secret(folder / "admin.token"), _secret(folder / "invite.code")
-    try:
-        with server.storage.database.writing() as session:
-            migrations.upgrade(session.connection())
-            access.set_first_secrets(session, token, invite)
-            leases.forgive_outage(session, server.clock(), server.lease_seconds)
-    except DatabaseError as error:
-        raise InputError(
-            f"The database in {folder} can't be opened: {error.orig}. Restore it from a backup."
-        ) from None
-    server.storage.blobs.remove_drafts()
-    return token, invite
-
-
-def _secret(path: Path) -> str:
-    """The file is the truth: removing it gives a new secret at the next start."""
-    if not path.exists() or not path.read_text().strip():
-        write_whole(path, f"{secrets.token_hex(20)}\n".encode(), private=True)
-    return path.read_text().strip()
+def _first_invite(server: Server) -> str | None:
+    with suppress(OSError), server.storage.database.reading() as session:
+        code = (server.storage.location.folder / "invite.code").read_text().strip()
+        if (
+            code
+            and (invite := access.find_invite(session, code))
+            and access.is_valid(invite, server.clock())
+        ):
+            return code
+    return None
 
 
 @contextmanager
-def _claim(folder: Path) -> Iterator[None]:
+def _claim(location: Location) -> Iterator[None]:
+    """Any number of servers may share PostgreSQL, but SQLite has one."""
+    folder = location.folder
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        claimed = FileLock(folder / "server.lock").acquire(timeout=2)
+        lock = FileLock(folder / "server.lock")
+        claimed = nullcontext() if location.database else lock.acquire(timeout=2)
     except Timeout:
         raise InputError(f"Another server is using {folder}. Stop it first.") from None
     except OSError as error:
@@ -101,30 +110,21 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def _url(host: str, port: int) -> str:
-    name = socket.gethostname() if host in ("0.0.0.0", "::") else host
-    return f"http://[{name}]:{port}" if ":" in name else f"http://{name}:{port}"
+def wants_tls(listening: Listening, bound_to: str) -> bool:
+    if listening.tls != "auto":
+        return listening.tls == "on"
+    return listening.certificate is not None or not ipaddress.ip_address(bound_to).is_loopback
 
 
-@contextmanager
-def _keep_worker(folder: Path) -> Iterator[None]:
-    stopping = threading.Event()
+def _certificate(folder: Path, listening: Listening, listener: socket.socket) -> Path | None:
+    if not wants_tls(listening, listener.getsockname()[0]):
+        return None
+    return listening.certificate or tls.own_certificate(folder, socket.gethostname())
 
-    def supervise() -> None:
-        while not stopping.is_set():
-            worker = start_child("server_stub.worker", folder)
-            while worker.poll() is None:
-                if stopping.wait(0.2):
-                    worker.kill()  # It holds nothing that the database doesn't.
-                    worker.wait()
-                    return
-            log.warning("The worker %s, and is restarted.", describe_exit(worker.returncode))
-            stopping.wait(_RESTART_SECONDS)
 
-    thread = threading.Thread(target=supervise, daemon=True)
-    thread.start()
-    try:
-        yield
-    finally:
-        stopping.set()
-        thread.join()
+def _address(listening: Listening, listener: socket.socket, certificate: Path | None) -> str:
+    name = socket.gethostname() if listening.host in ("0.0.0.0", "::", "") else listening.host
+    scheme, port = "https" if certificate else "http", listener.getsockname()[1]
+    url = f"{scheme}://[{name}]:{port}" if ":" in name else f"{scheme}://{name}:{port}"
+    url = split_address(listening.public_url)[0] if listening.public_url else url
+    return join_address(url, certificate and tls.fingerprint_to_pin(certificate, listening.key))

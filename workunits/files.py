@@ -15,13 +15,17 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{secrets.token_hex(8)}{DRAFT_SUFFIX}")
+
+
 @contextmanager
 def drafting(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Lend a scratch path that replaces `path` if the block ends well, and is removed if not.
 
     Either way a kill leaves the old file or the new. A durable one survives a power cut too.
     """
-    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}{DRAFT_SUFFIX}")
+    draft = draft_of(path)
     try:
         yield draft
         if durable:

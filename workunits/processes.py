@@ -36,7 +36,9 @@ def start_child(
     reaching it, so that the parent can stop it in good order.
     """
     command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
-    return start_program(command, environment=environment, stdin=stdin, stdout=stdout, stderr=stderr)
+    return start_program(
+        command, environment=environment, stdin=stdin, stdout=stdout, stderr=stderr
+    )
 
 
 def start_program(

@@ -80,7 +80,11 @@ def _remembered_limit(device: Device) -> Iterator[Ceiling]:
 def _smallest_unit(state: HostState, device: Device) -> int:
     """The planner sees to it that larger ones fit together."""
     waiting = (UnitStage.READY, UnitStage.TRAINING)
-    held = {u.grant.shape: u.grant for u in state.units.values() if u.stage in waiting and u.device == device.id}
+    held = {
+        u.grant.shape: u.grant
+        for u in state.units.values()
+        if u.stage in waiting and u.device == device.id
+    }
     sizes = (device.learned.bytes_for(grant, gpu=device.gpu) for grant in held.values())
     return min(sizes, default=device.learned.bytes_for(None, gpu=device.gpu))
 

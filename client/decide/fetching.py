@@ -75,7 +75,9 @@ def seconds_left(pipeline: Pipeline) -> float | None:
 
 def _nearly_done(pipeline: Pipeline) -> bool:
     left = seconds_left(pipeline)
-    return left is not None and left < AHEAD_SECONDS and bool(pipeline.unit and pipeline.unit.to_train)
+    return (
+        left is not None and left < AHEAD_SECONDS and bool(pipeline.unit and pipeline.unit.to_train)
+    )
 
 
 def beat(state: HostState, now: float) -> Iterator[Order]:

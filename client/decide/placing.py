@@ -47,7 +47,8 @@ def _devices_for(state: HostState, unit: HeldUnit, counts: dict[str, int]) -> li
         if counts[device.id]
         and (device.id == unit.device or not unit.challenges)
         and (device.gpu == own_gpu or (orphan and not unit.begun))
-        and unit.grant.run_bytes <= device.learned.most_run_bytes(device.memory_bytes, gpu=device.gpu)
+        and unit.grant.run_bytes
+        <= device.learned.most_run_bytes(device.memory_bytes, gpu=device.gpu)
     ]
 
 

@@ -78,8 +78,13 @@ class _Search:
             if self._nodes > _MOST_NODES or not self._promising(index, score):
                 break
             job = self._jobs[index]
-            for device, own in sorted(self._gains[job.id].items(), key=lambda e: e[1], reverse=True):
-                if self._slots[device] > 0 and job.fits[device].memory_bytes <= self._memory[device]:
+            for device, own in sorted(
+                self._gains[job.id].items(), key=lambda e: e[1], reverse=True
+            ):
+                if (
+                    self._slots[device] > 0
+                    and job.fits[device].memory_bytes <= self._memory[device]
+                ):
                     self._book(job, device, 1)
                     self._descend(index + 1, _add(score, own))
                     self._book(job, device, -1)

@@ -52,7 +52,9 @@ def _general(state: HostState, readings: Readings, now: float) -> Iterator[str]:
         yield f"the disk is full: it has under {show_size(preferences.disk.min_free)} free"
     if readings.on_battery and not preferences.run_on_battery:
         yield "the computer is on battery (run_on_battery)"
-    if preferences.schedule and not any(p.covers(readings.week_minute) for p in preferences.schedule):
+    if preferences.schedule and not any(
+        p.covers(readings.week_minute) for p in preferences.schedule
+    ):
         yield "it is outside the hours of the schedule"
     for name in readings.programs.intersection(preferences.pause_for_programs):
         yield f"{name} is running (pause_for_programs)"

@@ -18,7 +18,9 @@ _CARD_RUNNER_BYTES = 1_500_000_000
 def _start(gpu: GpuReading | None, *arguments: object) -> subprocess.Popen[bytes]:
     pipe, device = subprocess.PIPE, "cuda" if gpu else "cpu"
     environment = environment_for(gpu.uuid if gpu else CPU)
-    return start_child("client.doctor", device, *arguments, environment=environment, stdin=pipe, stdout=pipe)
+    return start_child(
+        "client.doctor", device, *arguments, environment=environment, stdin=pipe, stdout=pipe
+    )
 
 
 def check_engines(gpu: GpuReading | None) -> Iterator[Check]:

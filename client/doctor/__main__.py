@@ -1,7 +1,7 @@
 """The doctor's child, which has one device to itself.
 
-    python -m client.doctor cpu|cuda check [MAJOR MINOR]
-    python -m client.doctor cpu|cuda mlcrunch|stock WORKLOAD
+python -m client.doctor cpu|cuda check [MAJOR MINOR]
+python -m client.doctor cpu|cuda mlcrunch|stock WORKLOAD
 """
 
 import itertools
@@ -43,7 +43,11 @@ def run_windows(hardware: Processor, who: str, workload: str) -> None:
         width, advance = 1, stock.start(shape, rows, workloads.LR, device)
     else:
         method = choice.choose(shape, device, device_name=hardware.name())
-        width, stack, at = method.width, workloads.start_stack(method, shape), itertools.count(0, steps)
+        width, stack, at = (
+            method.width,
+            workloads.start_stack(method, shape),
+            itertools.count(0, steps),
+        )
         advance = lambda order: stack.advance(rows, order, next(at))  # noqa: E731
     order = np.stack([batch_order(shape, n, 0)[: steps * shape.batch_size] for n in range(width)])
     for _ in range(1 if device == "cpu" else 5):

@@ -119,7 +119,11 @@ def _systemd(home: Home, command: Command, variables: dict[str, str], system: bo
     ]
     if system:
         writable = " ".join(_quoted(f"-{folder}") for folder in (home.state, home.cache))
-        lines += [f"User={getpass.getuser()}", f"ReadWritePaths={writable}", _SYSTEM_HARDENING.strip()]
+        lines += [
+            f"User={getpass.getuser()}",
+            f"ReadWritePaths={writable}",
+            _SYSTEM_HARDENING.strip(),
+        ]
     lines += ["\n[Install]", f"WantedBy={'multi-user' if system else 'default'}.target\n"]
     own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd/user"
     control = ["systemctl", *([] if system else ["--user"])]
@@ -152,7 +156,9 @@ def _launchd(command: Command, variables: dict[str, str]) -> Service:
 
 def _task(home: Home, command: Command, variables: dict[str, str]) -> Service:
     """A task can't be given variables, so Python sets them. pythonw opens no console."""
-    code = f"import os; os.environ.update({variables!r}); from mlcrunch.cli import main; main(['run'])"
+    code = (
+        f"import os; os.environ.update({variables!r}); from mlcrunch.cli import main; main(['run'])"
+    )
     user = escape(getpass.getuser())
     text = f"""<?xml version="1.0" encoding="UTF-16"?>
 <Task version="1.2" xmlns="http://schemas.microsoft.com/windows/2004/02/mit/task">
@@ -178,7 +184,10 @@ def _task(home: Home, command: Command, variables: dict[str, str]) -> Service:
     return Service(
         path,
         text,
-        start=[["schtasks", "/Create", *task, "/XML", str(path), "/F"], ["schtasks", "/Run", *task]],
+        start=[
+            ["schtasks", "/Create", *task, "/XML", str(path), "/F"],
+            ["schtasks", "/Run", *task],
+        ],
         stop=[["schtasks", "/End", *task], ["schtasks", "/Delete", *task, "/F"]],
         encoding="utf-16",
     )

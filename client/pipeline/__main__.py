@@ -1,6 +1,6 @@
 """A pipeline: trains the units that the daemon hands it, one at a time, on one device.
 
-    python -m client.pipeline cpu|cuda PRIORITY [MAJOR MINOR]
+python -m client.pipeline cpu|cuda PRIORITY [MAJOR MINOR]
 """
 
 import logging
@@ -23,7 +23,9 @@ def main() -> None:
 
     logging.basicConfig(format="%(message)s")
     channel, hardware = Channel(), Processor() if device == "cpu" else Card()
-    if problem := hardware.problem((int(capability[0]), int(capability[1])) if capability else None):
+    if problem := hardware.problem(
+        (int(capability[0]), int(capability[1])) if capability else None
+    ):
         channel.send(protocol.DeviceUnusable(problem=problem))
         return
     workbench = Workbench(hardware, channel)

@@ -108,7 +108,12 @@ class Pool:
         pipe, kind = subprocess.PIPE, "cpu" if order.device == CPU else "cuda"
         arguments = (kind, self._manners, *(order.capability or ()))
         process = start_child(
-            "client.pipeline", *arguments, environment=environment, stdin=pipe, stdout=pipe, stderr=pipe
+            "client.pipeline",
+            *arguments,
+            environment=environment,
+            stdin=pipe,
+            stdout=pipe,
+            stderr=pipe,
         )
         child = self._children[order.pipeline] = _Child(process, order.device, mps)
         _in_background(self._listen, order.pipeline, child)

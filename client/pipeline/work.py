@@ -86,7 +86,10 @@ class Workbench:
         return method.model_copy(update={"width": width})
 
     def _train(self, unit: Unit, command: protocol.Train) -> bool:
-        dataset, starts = inputs.load_dataset(unit, command.blobs), inputs.load_starts(unit, command.blobs)
+        dataset, starts = (
+            inputs.load_dataset(unit, command.blobs),
+            inputs.load_starts(unit, command.blobs),
+        )
         method = self._method(unit, command)
         trainer = Trainer(unit, dataset, starts, command.checkpoint, method)
         untold_steps, self._told_at = 0, time.monotonic()
@@ -111,14 +114,19 @@ class Workbench:
         return trainer.train(proceed, command.budget_seconds)
 
     def _prove(self, unit: Unit, command: protocol.Train) -> bool:
-        dataset, starts = inputs.load_dataset(unit, command.blobs), inputs.load_starts(unit, command.blobs)
+        dataset, starts = (
+            inputs.load_dataset(unit, command.blobs),
+            inputs.load_starts(unit, command.blobs),
+        )
         ends, shown = read_states(command.checkpoint), {}
         for run in unit.runs:
             steps = {s for c in command.challenges if c.run == run.key for s in (c.start, c.end)}
             if steps:
                 start, legs = start_of(unit, run, starts), ends[run.key].legs
                 device = self._hardware.device
-                found = retrace(unit.header.shape, run, start, legs, steps, dataset, device, self._busy)
+                found = retrace(
+                    unit.header.shape, run, start, legs, steps, dataset, device, self._busy
+                )
                 shown |= {shown_as(run.key, step): state for step, state in found.items()}
         write_whole(command.proof, encode_states(shown))
         return True

@@ -61,7 +61,9 @@ def _read(path: Path) -> Element:
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES)
-        text = raw.decode("utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+        text = raw.decode(
+            "utf-16" if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace"
+        )
         root = ElementTree.fromstring(text.strip())
     except OSError as error:
         raise InputError(f"{path} can't be read: {error.strerror}. Check the path.") from None
@@ -106,7 +108,9 @@ class _Reader:
             if not math.isfinite(number := float(text)):
                 raise ValueError(text)
         except ValueError:
-            raise InputError(f"{self._path}: <{element.tag}> holds '{text}', not a number.") from None
+            raise InputError(
+                f"{self._path}: <{element.tag}> holds '{text}', not a number."
+            ) from None
         return number
 
     def _set(self, element: Element, key: str, value: object) -> None:

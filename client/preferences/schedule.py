@@ -35,7 +35,9 @@ def parse_period(given: object) -> Period:
     match = _ENTRY.fullmatch(re.sub(r"\s*([-\u2013\u2014]|\bto\b)\s*", "-", text.lower()))
     if match is None or not text:
         raise InputError(f"'{given}' is not a period. {_EXAMPLE}")
-    days = frozenset(day for part in re.findall(r"[^, ]+", match[1] or "daily") for day in _days(part))
+    days = frozenset(
+        day for part in re.findall(r"[^, ]+", match[1] or "daily") for day in _days(part)
+    )
     if match[2] is None:
         return Period(text, days, 0, DAY_MINUTES)
     start, end = _minute(match[2], match[3]), _minute(match[4], match[5])

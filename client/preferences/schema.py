@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field, PlainSerializer
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
 from client.preferences import values
 from client.preferences.schedule import Schedule
@@ -62,6 +62,12 @@ def _devices(given: object) -> object:
             problem = "name a card by its index or the start of its UUID, as in `nvidia-smi -L`."
             raise SettingError((name,), problem)
     return {str(name): own or {} for name, own in given.items()}
+
+
+def _within_a_lease(minutes: float) -> float:
+    if minutes > 90:
+        raise ValueError("a server takes work back after two hours. Use 90 minutes at most.")
+    return minutes
 
 
 def _show_devices(devices: dict[str, CardPreferences]) -> dict[str, object]:
@@ -129,10 +135,10 @@ class Preferences(Schema):
     pause_for_programs: values.Programs = _key(
         (), "No work at all while any of these is running, for example [steam, obs]."
     )
-    buffer_minutes: values.Minutes = _key(
+    buffer_minutes: Annotated[values.Minutes, AfterValidator(_within_a_lease)] = _key(
         0.0,
         "How much work to hold beyond what is training, to outlast a gap in the network. At 0, "
-        "the next unit is fetched just before it is needed.",
+        "the next unit is fetched just before it is needed. At most 90.",
     )
     ram: RamPreferences = RamPreferences()
     disk: DiskPreferences = DiskPreferences()

@@ -29,7 +29,9 @@ def _section(defaults: Schema, given: Mapping[str, Any], indent: str) -> Iterato
             yield from _section(field.default, given.get(key, {}), "  ")
             continue
         start = f"{indent}## "
-        yield textwrap.fill(str(field.description), 98, initial_indent=start, subsequent_indent=start)
+        yield textwrap.fill(
+            str(field.description), 98, initial_indent=start, subsequent_indent=start
+        )
         # Without a space after it, taking the # away leaves the indentation right.
         yield f"{indent}{'' if key in given else '#'}{key}: {spell(given.get(key, shown[key]))}"
 

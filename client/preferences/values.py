@@ -28,6 +28,7 @@ _SECONDS: dict[str | None, int] = {
     for name in names.split()
 }
 
+
 @dataclass(frozen=True)
 class Amount:
     """Some of a resource: a share of what there is, or a fixed quantity."""
@@ -90,7 +91,7 @@ def _memory(given: object) -> Amount:
     return Amount(quantity=number * _BYTES[unit])
 
 
-def _size(given: object) -> int:
+def size_bytes(given: object) -> int:
     number, unit = split_quantity(given, "a size such as 4 GB")
     if number and unit not in _BYTES:
         raise ValueError(f"expected a size such as 4 GB, but found '{given}'.")
@@ -188,7 +189,7 @@ Flag = Annotated[bool, PlainValidator(_flag)]
 Factor = Annotated[float | None, PlainValidator(_factor), PlainSerializer(lambda f: f or "auto")]
 Cores = Annotated[Amount, PlainValidator(_cores), _show_amount(int)]
 Memory = Annotated[Amount, PlainValidator(_memory), _show_amount(show_size)]
-Size = Annotated[int, PlainValidator(_size), PlainSerializer(show_size)]
+Size = Annotated[int, PlainValidator(size_bytes), PlainSerializer(show_size)]
 Share = Annotated[float, PlainValidator(_share), PlainSerializer(_show_share)]
 ShareOrOff = Annotated[float | None, _or_off(_share), _show_or_off(_show_share)]
 Rate = Annotated[float | None, _or_off(_rate), _show_or_off(lambda rate: f"{rate / 1e3:g} KB/s")]

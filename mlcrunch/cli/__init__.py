@@ -2,7 +2,7 @@
 
 import click
 
-from mlcrunch.cli import operator, researcher, volunteer
+from mlcrunch.cli import admin, config, doctor, operator, researcher, volunteer
 from workunits.errors import InputError, MlcrunchError
 
 
@@ -27,12 +27,13 @@ def main() -> None:
 
     \b
     Try it:        mlcrunch demo
-    Researchers:   train, submit, results
-    Volunteers:    join, run, status
-    Operators:     serve
+    Researchers:   inspect, train, submit, sweeps, results
+    Volunteers:    join, run, status, pause, resume, finish, leave,
+                   config, doctor, service
+    Operators:     serve, admin
     """
 
 
-for _module in (researcher, volunteer, operator):
+for _module in (researcher, volunteer, config, doctor, operator, admin):
     for _command in _module.COMMANDS:
         main.add_command(_command)

@@ -24,7 +24,9 @@ def check(config: Path | None) -> None:
 
     path = Home.find(config).preferences
     named = load_preferences(path).preferences.gpu.devices
-    click.echo(f"{path} is right." if path.exists() else f"There is no {path}: all is at its default.")
+    click.echo(
+        f"{path} is right." if path.exists() else f"There is no {path}: all is at its default."
+    )
     gpus = Nvml().read() if named else ()
     for name in named:
         if not any(names_device(name, gpu.uuid, gpu.index) for gpu in gpus):
@@ -54,7 +56,9 @@ def show(config: Path | None, as_json: bool) -> None:
 
 @config.command("import-boinc")
 @click.argument("files", metavar="FILE...", nargs=-1, required=True, type=options.FILE)
-@click.option("--config", type=click.Path(dir_okay=False, path_type=Path), help="The file to write.")
+@click.option(
+    "--config", type=click.Path(dir_okay=False, path_type=Path), help="The file to write."
+)
 def import_boinc(files: tuple[Path, ...], config: Path | None) -> None:
     """Carry over app_config.xml, global_prefs_override.xml and cc_config.xml."""
     from client.home import Home

@@ -38,7 +38,9 @@ def doctor(benchmark: bool, seconds: float, as_json: bool) -> None:
         raise MlcrunchError("Not everything works. mlcrunch uses whatever does.")
 
 
-def _examine(gpu: "GpuReading | None", cores: int, seconds: float | None, say: Say) -> "DeviceFindings":
+def _examine(
+    gpu: "GpuReading | None", cores: int, seconds: float | None, say: Say
+) -> "DeviceFindings":
     from client import doctor
     from client.doctor.findings import DeviceFindings
 

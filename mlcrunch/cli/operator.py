@@ -1,19 +1,38 @@
-"""Commands for whoever runs a server."""
+"""The command that runs a server."""
 
 import logging
+import shlex
 from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
 import click
 
-from mlcrunch.cli.options import FOLDER
+from mlcrunch.cli import options
+from workunits.errors import InputError
 
 
 @click.command()
-@click.option("--dir", "folder", type=FOLDER, required=True, help="Where the project is kept.")
+@options.storage
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8642, show_default=True, help="0 is any free."
+)
+@click.option(
+    "--tls",
+    type=click.Choice(["auto", "on", "off"]),
+    default="auto",
+    help="auto is on beyond loopback, with a certificate of its own making.",
+)
+@click.option("--cert", type=options.FILE, help="Your own certificate chain, as PEM.")
+@click.option("--key", type=options.FILE, help="Its key, if that is in another file.")
+@click.option("--public-url", metavar="URL", help="How hosts reach it, if through a proxy.")
+@click.option(
+    "--workers",
+    type=click.IntRange(0, 256),
+    default=1,
+    show_default=True,
+    help="Processes that score and audit.",
 )
 @click.option(
     "--lease-seconds",
@@ -22,21 +41,42 @@ from mlcrunch.cli.options import FOLDER
     show_default=True,
     help="How long a host may go without progress before its runs are given to others.",
 )
-def serve(folder: Path, host: str, port: int, lease_seconds: float) -> None:
+def serve(
+    folder: Path,
+    database: str | None,
+    store: str | None,
+    host: str,
+    port: int,
+    tls: Literal["auto", "on", "off"],
+    cert: Path | None,
+    key: Path | None,
+    public_url: str | None,
+    workers: int,
+    lease_seconds: float,
+) -> None:
     """Run a project's server."""
     from server_stub import serving
+    from server_stub.settings import Policy
+    from server_stub.storage import Location
 
-    def announce(address: serving.Address) -> None:
+    def announce(announced: serving.Announcement) -> None:
+        token = folder.absolute() / "admin.token"
+        secret = f"$(cat {shlex.quote(str(token))})" if token.exists() else "TOKEN"
         click.echo(
-            f"Serving {folder} at {address.url}\n\n"
-            f"Volunteers:\n  mlcrunch join {address.url} --invite {address.invite_code}\n"
-            f"Researchers:\n  export MLCRUNCH_SERVER={address.url} "
-            f"MLCRUNCH_TOKEN=$(cat {folder.absolute() / 'admin.token'})"
+            f"Serving {folder} at {announced.address.partition('#')[0]}\n\n"
+            f"Volunteers:\n  mlcrunch join {announced.address} --invite {announced.invite_code or 'CODE'}\n"
+            f"Researchers:\n  export MLCRUNCH_SERVER={announced.address} MLCRUNCH_TOKEN={secret}"
         )
 
+    if (key and not cert) or (cert and tls == "off"):
+        raise InputError("--key needs --cert, and --cert can't go with --tls off.")
     logging.basicConfig(format="%(asctime)s %(message)s")
+    location = Location(folder=folder, database=database, store=store)
+    listening = serving.Listening(host, port, tls, cert, key, public_url)
     with suppress(KeyboardInterrupt):
-        serving.serve(folder, host, port, announce, lease_seconds)
+        serving.serve(
+            location, listening, announce, Policy(lease_seconds=lease_seconds), workers=workers
+        )
 
 
 COMMANDS = [serve]

@@ -15,11 +15,33 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON, for 
 config = click.option("--config", type=FILE, help="A preference file other than the home's.")
 
 
-def connection(command: CommandT) -> CommandT:
-    for name, text in (("token", "A researcher's token."), ("server", "The server's URL.")):
+def connection(command: CommandT, *, required: bool = True) -> CommandT:
+    for name, text in (("token", "Your account's token."), ("server", "The server's URL.")):
         variable = f"MLCRUNCH_{name.upper()}"
         option = click.option(
-            f"--{name}", envvar=variable, show_envvar=True, required=True, help=text
+            f"--{name}", envvar=variable, show_envvar=True, required=required, help=text
         )
+        command = option(command)
+    return command
+
+
+def storage(command: CommandT) -> CommandT:
+    for option in (
+        click.option(
+            "--store",
+            envvar="MLCRUNCH_STORE",
+            metavar="s3://BUCKET/PREFIX",
+            help="For files, rather than DIR.",
+        ),
+        click.option(
+            "--database",
+            envvar="MLCRUNCH_DATABASE",
+            metavar="postgresql://...",
+            help="Rather than SQLite in DIR.",
+        ),
+        click.option(
+            "--dir", "folder", type=FOLDER, required=True, help="Where the project is kept."
+        ),
+    ):
         command = option(command)
     return command

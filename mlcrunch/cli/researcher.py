@@ -1,13 +1,20 @@
 """Commands for whoever has a sweep."""
 
+import functools
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from mlcrunch.cli import options
 from workunits.errors import InputError
 
-_ENGINES = ("reference", "stacked")
+if TYPE_CHECKING:
+    from mlcrunch.preparation import Prepared
+
+_ENGINES = ("reference", "stacked", "fused")
 _engine = click.option(
     "--engine", type=click.Choice(_ENGINES), help="Use this engine, rather than the fastest."
 )
@@ -40,20 +47,29 @@ def train(sweep_file: Path, out: Path, engine: str | None) -> None:
 
 def _train(sweep_file: Path, out: Path, engine: str | None) -> None:
     from client.home import Home
-    from client.preferences import read_preferences
+    from client.preferences import load_preferences
     from mlcrunch.cli import sweep_view
+    from mlcrunch.cli.printing import tracked
     from mlcrunch.local import local_project
     from mlcrunch.preparation import prepare
     from workunits.wire.transport import RefusedError
 
-    read_preferences(Home.find().preferences)  # so that a mistake there is this command's error
+    load_preferences(Home.find().preferences)  # so that a mistake there is this command's error
     try:
-        with prepare(sweep_file) as prepared, local_project(out, engine) as local:
-            try:
-                sweep, submitted = local.project._submit(prepared)
-            except RefusedError as refusal:
-                raise InputError(f"{out}: {refusal} Or choose another --out.") from None
+        with ExitStack() as cleanup:
+            with prepare(sweep_file, tracked) as prepared:
+                _warn(prepared)
+                local = cleanup.enter_context(local_project(out, engine))
+                try:  # Tags choose among other people's hosts.
+                    own = replace(
+                        prepared, spec=prepared.spec.model_copy(update={"require_tags": []})
+                    )
+                    sweep, submitted = local.project._submit(own, tracked)
+                except RefusedError as refusal:
+                    raise InputError(f"{out}: {refusal} Or choose another --out.") from None
             sweep_view.print_submitted(sweep.name, submitted)
+            if "failed" in sweep.progress().runs:
+                sweep.retry()
             local.start_daemon()
             progress = sweep_view.follow(sweep, local.check)
             runs = sweep.download(out)
@@ -64,24 +80,86 @@ def _train(sweep_file: Path, out: Path, engine: str | None) -> None:
     sweep_view.require_success(progress)
 
 
+def _warn(prepared: "Prepared") -> None:
+    for warning in prepared.data.warnings:
+        click.echo(f"Warning: {warning}", err=True)
+
+
+@click.command()
+@click.argument("file", metavar="FILE.h5", type=click.Path(path_type=Path))
+@options.as_json
+def inspect(file: Path, as_json: bool) -> None:
+    """Show what is in an HDF5 file, and propose a `data:` block for it."""
+    from mlcrunch.cli import data_view
+    from mlcrunch.importer.inspection import list_entries
+    from mlcrunch.importer.proposal import propose
+
+    entries = list_entries(file)
+    data_view.print_contents(entries, propose(file, entries), as_json=as_json)
+
+
 @click.command()
 @_sweep_file
 @click.option("--wait", is_flag=True, help="Show progress until every run has ended.")
-@options.connection
-def submit(sweep_file: Path, wait: bool, server: str, token: str) -> None:
+@click.option("--dry-run", is_flag=True, help="Show what it would be, and take one step here.")
+@functools.partial(options.connection, required=False)
+def submit(
+    sweep_file: Path, wait: bool, dry_run: bool, server: str | None, token: str | None
+) -> None:
     """Check a sweep and queue it on a server."""
-    from mlcrunch.cli import sweep_view
+    from mlcrunch.cli import data_view, sweep_view
+    from mlcrunch.cli.printing import tracked
     from mlcrunch.preparation import prepare
     from mlcrunch.project import Project
 
-    project = Project(server, token)
-    with prepare(sweep_file) as prepared:
-        sweep, submitted = project._submit(prepared)
+    project = Project(server, token) if server and token and not dry_run else None
+    if project is None and not dry_run:
+        raise InputError("Give --server and --token, or set MLCRUNCH_SERVER and MLCRUNCH_TOKEN.")
+    if project is not None:
+        project.sweeps()  # A wrong address or token shouldn't cost a long import.
+    with prepare(sweep_file, tracked) as prepared:
+        _warn(prepared)
+        if project is None:
+            data_view.print_dry_run(prepared)
+            return
+        sweep, submitted = project._submit(prepared, tracked)
     sweep_view.print_submitted(sweep.name, submitted)
     progress = sweep_view.follow(sweep) if wait else None
     click.echo(f"Get the results with: mlcrunch results {sweep.name} --out DIR")
     if progress:
         sweep_view.require_success(progress)
+
+
+@click.command()
+@click.argument("action", required=False, type=click.Choice(["show", "cancel", "retry", "delete"]))
+@click.argument("name", required=False)
+@options.as_json
+@options.connection
+def sweeps(action: str | None, name: str | None, as_json: bool, server: str, token: str) -> None:
+    """List your sweeps, or show, cancel, retry or delete one.
+
+    `cancel` stops the runs that are left, and `retry` reissues those that failed or were cancelled.
+    """
+    from mlcrunch.cli import sweep_view
+    from mlcrunch.cli.printing import print_json
+    from mlcrunch.project import Project
+
+    project = Project(server, token)
+    if action is None:
+        (print_json if as_json else sweep_view.print_sweeps)(project.sweeps())
+        return
+    if name is None:
+        raise InputError(f"Name the sweep: mlcrunch sweeps {action} NAME")
+    sweep = project.sweep(name)
+    if action == "delete":
+        sweep.delete()
+        click.echo(f"Sweep {name} and its results are deleted.", err=as_json)
+        return
+    progress = {"show": sweep.progress, "cancel": sweep.cancel, "retry": sweep.retry}[action]()
+    if as_json:
+        print_json(progress)
+    else:
+        sweep_view.print_standing(progress, sweep._best(sweep_view.BEST_SHOWN))
 
 
 @click.command()
@@ -98,4 +176,4 @@ def results(name: str, out: Path, server: str, token: str) -> None:
     sweep_view.print_results(sweep.progress(), runs, out)
 
 
-COMMANDS = [demo, train, submit, results]
+COMMANDS = [demo, train, inspect, submit, sweeps, results]

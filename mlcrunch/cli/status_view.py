@@ -63,7 +63,9 @@ def _facts(status: Status) -> Iterator[tuple[str, str]]:
         yield "Your page", status.server + status.standing.page
     if status.in_use is not None:
         kind = "a desktop" if status.in_use else "a host with no desktop"
-        source = f"by {status.idle_signal}" if status.idle_signal else f"as {kind} with no idle signal"
+        source = (
+            f"by {status.idle_signal}" if status.idle_signal else f"as {kind} with no idle signal"
+        )
         yield "Computer", f"{'in use' if status.in_use else 'idle'}, {source}"
     if held := ", ".join(f"{count} {stage}" for stage, count in status.units.items() if count):
         yield "Units", held

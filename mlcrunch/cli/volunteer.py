@@ -21,14 +21,15 @@ _device = click.option(
 @click.command()
 @click.argument("url")
 @click.option("--invite", default="", metavar="CODE", help="From the server's operator.")
-def join(url: str, invite: str) -> None:
+@click.option("--name", default="", help="For the public leaderboard.  [default: the host name]")
+def join(url: str, invite: str, name: str) -> None:
     """Make this machine a host of the server at URL."""
     from client import membership
     from client.home import Home
     from client.preferences.editing import write_first
 
     home = Home.find()
-    joined = membership.join(home, url, invite)
+    joined = membership.join(home, url, invite, name=name)
     write_first(home.preferences)
     click.echo(f"Joined {joined.url}. Start crunching with: mlcrunch run")
     click.echo(f"Your preferences are in {home.preferences}")
@@ -71,7 +72,9 @@ def status(watch: bool, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--for", "length", metavar="TIME", help="Such as 45m or 2h. Without it, until resume.")
+@click.option(
+    "--for", "length", metavar="TIME", help="Such as 45m or 2h. Without it, until resume."
+)
 @_device
 def pause(length: str | None, devices: tuple[str, ...]) -> None:
     """Stop computing, and free the GPUs' memory. A pause outlasts a restart."""
@@ -108,7 +111,9 @@ def _device_ids(names: tuple[str, ...]) -> list[str]:
 
     gpus, ids = Nvml().read() if names else (), []
     for name in (name.lower() for name in names):
-        cards = [g.uuid for g in gpus if name == "gpu" or (name and names_device(name, g.uuid, g.index))]
+        cards = [
+            g.uuid for g in gpus if name == "gpu" or (name and names_device(name, g.uuid, g.index))
+        ]
         if not cards and name != CPU:
             known = ", ".join([CPU, *(f"{gpu.index} ({gpu.name})" for gpu in gpus)])
             raise InputError(f"There is no device '{name}'. This machine has: {known}.")

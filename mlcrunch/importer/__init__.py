@@ -1,6 +1,7 @@
-"""Turns the data that a sweep names into datasets."""
+"""Turns the data that a sweep names into datasets, a block at a time."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,13 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcrunch.importer.holdout import hold_out
+from mlcrunch.importer.layout import Wanted, lay_out, wanted_by
 from mlcrunch.importer.schema import DataSpec
 from mlcrunch.importer.sources import Source, open_source
+from mlcrunch.importer.statistics import Statistics, scaled
 from mlcrunch.importer.targets import Targets
-from workunits.formats.dataset import Rows, write_dataset
-from workunits.spec.data import DatasetInfo, Split
-from workunits.spec.layers import Dims
-from workunits.spec.shape import Task
+from mlcrunch.progress import Tracker, untracked
+from workunits.errors import SettingError
+from workunits.formats.dataset import MAX_DATASET_BYTES, write_dataset
+from workunits.formats.rows import Rows
+from workunits.spec.data import DatasetInfo, Recipe, Split
+from workunits.spec.sweep import SweepSpec
+from workunits.wording import show_bytes
+
+WILD_MAGNITUDE = 50.0
+_MOST_TOKENS = 2**24  # float32 holds no more exactly
 
 
 @dataclass(frozen=True)
@@ -23,6 +32,7 @@ class Imported:
     info: DatasetInfo
     dataset: Path
     test_dataset: Path | None
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -33,59 +43,155 @@ class _Part:
     def __len__(self) -> int:
         return len(self.source) if self.kept is None else int(self.kept.sum())
 
-    def blocks(self, targets: Targets) -> Iterator[Rows]:
-        for rows in self.source.blocks():
-            x = self.source.x.read(rows).reshape(-1, *_input(self.source))
-            block = Rows(x, targets.read(self.source.y, rows))
-            yield block if self.kept is None else block[self.kept[rows]]
+    @property
+    def read_bytes(self) -> int:
+        return 4 * len(self.source) * self.source.row_numbers
 
 
-def import_data(spec: DataSpec, task: Task, base: Path, folder: Path) -> Imported:
+def import_data(
+    spec: DataSpec, sweep: SweepSpec, base: Path, folder: Path, track: Tracker = untracked
+) -> Imported:
     """Write the datasets into `folder`. Files that the spec names are found from `base`."""
+    if spec.normalize_targets and sweep.task != "regression":
+        raise SettingError(("normalize_targets",), "only regression has targets to normalize.")
     with ExitStack() as files:
-        train = open_source("train", spec.train, base, files)
-        targets = Targets.learn(task, train)
-        parts: dict[Split, _Part]
+        train = open_source("train", spec, base, files)
+        _check_size(_Part(train))
+        importer = _Importer(spec, sweep, train)
+        parts: dict[Split, _Part] = {"train": _Part(train)}
         if isinstance(spec.validation, float):
-            held = hold_out(spec, spec.validation, train, targets)
+            held = hold_out(spec, spec.validation, train, importer.targets)
             parts = {"train": _Part(train, ~held), "validation": _Part(train, held)}
-        else:
-            validation = open_source("validation", spec.validation, base, files)
-            parts = {"train": _Part(train), "validation": _Part(validation)}
-        tests: dict[Split, _Part] = {}
-        if spec.test is not None:
-            tests["test"] = _Part(open_source("test", spec.test, base, files))
-        for part in (parts | tests).values():
-            _check_alike(part.source, train, targets)
-        info = _write(folder / "dataset.h5", task, parts, targets)
-        if tests:
-            _write(folder / "test.h5", task, tests, targets)
-        return Imported(info, folder / "dataset.h5", folder / "test.h5" if tests else None)
+        for split in ("validation", "test"):
+            if split not in parts and getattr(spec, split) is not None:
+                parts[split] = importer.part_like_train(open_source(split, spec, base, files))
+        total = parts["train"].read_bytes + sum(part.read_bytes for part in parts.values())
+        with track("Importing", total) as importer.advance:
+            return importer.write(parts, folder)
 
 
-def _input(source: Source) -> Dims:
-    return source.x.array.shape[1:] or (1,)
+def _check_size(part: _Part) -> None:
+    if part.read_bytes > MAX_DATASET_BYTES or len(part) >= 2**31:
+        raise part.source.x.error(
+            f"would take {show_bytes(part.read_bytes)} in {len(part):,} rows, and the limits are "
+            f"{show_bytes(MAX_DATASET_BYTES)} and 2 billion. Use a part of it."
+        )
 
 
-def _check_alike(source: Source, train: Source, targets: Targets) -> None:
-    for column, model, alike in (
-        (source.x, train.x, _input(source) == _input(train)),
-        (source.y, train.y, targets.output(source.y) == targets.output(train.y)),
-    ):
-        if not alike:
-            raise column.error(
-                f"has rows of shape {column.array.shape[1:]}, but {model.label} has "
-                f"{model.array.shape[1:]}. Every split needs the same."
-            )
+class _Importer:
+    def __init__(self, spec: DataSpec, sweep: SweepSpec, train: Source) -> None:
+        self._spec, self._train = spec, train
+        self._wanted: Wanted = wanted_by(sweep)
+        self._layout = lay_out(train.x, self._wanted)
+        binary = any(
+            k.lower() == "loss" and str(v).lower() == "binary" for k, v in sweep.training.items()
+        )
+        ignoring = spec.missing_targets == "ignore"
+        self.targets = Targets.learn(sweep.task, train, binary=binary, ignore_missing=ignoring)
+        self.advance: Callable[[int], None] = lambda count: None
 
+    def part_like_train(self, source: Source) -> _Part:
+        train, output = self._train, self.targets.output
+        for column, model, alike in (
+            (source.x, train.x, lay_out(source.x, self._wanted).dims == self._layout.dims),
+            (
+                source.y,
+                train.y,
+                output(source.y) == output(train.y) and source.y.text == train.y.text,
+            ),
+        ):
+            if not alike:
+                raise column.error(
+                    f"has rows of shape {column.dims}, but {model.label} has {model.dims}"
+                    f"{' and another type' * (column.text != model.text)}. Every split needs the same."
+                )
+        _check_size(_Part(source))
+        return _Part(source)
 
-def _write(path: Path, task: Task, parts: Mapping[Split, _Part], targets: Targets) -> DatasetInfo:
-    source = next(iter(parts.values())).source
-    info = DatasetInfo(
-        task=task,
-        input=_input(source),
-        output=targets.output(source.y),
-        classes=targets.classes,
-        rows={split: len(part) for split, part in parts.items()},
-    )
-    return write_dataset(path, info, {split: part.blocks(targets) for split, part in parts.items()})
+    def write(self, parts: Mapping[Split, _Part], folder: Path) -> Imported:
+        spec, output = self._spec, self.targets.output(self._train.y)
+        inputs = Statistics(self._layout.channel_axis, self._layout.dims[self._layout.channel_axis])
+        targets = Statistics(len(output) - 1, output[-1])
+        for block in self._blocks(parts["train"]):
+            inputs.add(block.x)
+            if not self.targets.classes:
+                targets.add(block.y)
+        recipe = Recipe(
+            raw_input=self._layout.raw,
+            order=self._layout.order,
+            inputs=inputs.scaling() if spec.normalize == "standard" else None,
+            targets=targets.scaling() if spec.normalize_targets else None,
+        )
+        info = DatasetInfo(
+            task=self.targets.task,
+            input=self._layout.dims,
+            output=output,
+            classes=self.targets.classes,
+            rows={},
+            recipe=recipe,
+            tokens=self._tokens(parts) if self._wanted == "tokens" and not recipe.inputs else None,
+            unit_targets=targets.low >= 0 and targets.high <= 1 and not recipe.targets,
+        )
+        for_hosts = {split: part for split, part in parts.items() if split != "test"}
+        written = self._write_file(folder / "dataset.h5", info, for_hosts)
+        if "test" in parts:
+            self._write_file(folder / "test.h5", info, {"test": parts["test"]})
+        warnings = list(self._warnings(recipe, inputs, targets))
+        return Imported(
+            written,
+            folder / "dataset.h5",
+            folder / "test.h5" if "test" in parts else None,
+            warnings,
+        )
+
+    def _write_file(
+        self, path: Path, info: DatasetInfo, parts: Mapping[Split, _Part]
+    ) -> DatasetInfo:
+        info = info.model_copy(update={"rows": {split: len(part) for split, part in parts.items()}})
+        return write_dataset(
+            path, info, {s: self._stored(s, part, info) for s, part in parts.items()}
+        )
+
+    def _stored(self, split: Split, part: _Part, info: DatasetInfo) -> Iterator[Rows]:
+        any_target = False
+        for block in self._blocks(part):
+            any_target |= bool((block.y >= 0 if info.classes else ~np.isnan(block.y)).any())
+            yield Rows(scaled(block.x, info.recipe.inputs), scaled(block.y, info.recipe.targets))
+        if not any_target:
+            raise part.source.y.error(f"has no target at all in the {split} rows. Check its name.")
+
+    def _blocks(self, part: _Part) -> Iterator[Rows]:
+        source, layout = part.source, lay_out(part.source.x, self._wanted)
+        for rows in source.blocks():
+            if part.kept is None or part.kept[rows].any():
+                block = Rows(layout.apply(source.x.read(rows)), self.targets.read(source.y, rows))
+                yield block if part.kept is None else block[part.kept[rows]]
+            self.advance(4 * (rows.stop - rows.start) * source.row_numbers)
+
+    def _tokens(self, parts: Mapping[Split, _Part]) -> int | None:
+        highest = 0
+        for source in {id(part.source): part.source for part in parts.values()}.values():
+            for block in (source.x.read(rows).astype(np.float64) for rows in source.blocks()):
+                if block.min() < 0 or block.max() >= _MOST_TOKENS or (block != block.round()).any():
+                    return None
+                highest = max(highest, math.floor(block.max()))
+        return highest + 1
+
+    def _warnings(self, recipe: Recipe, inputs: Statistics, targets: Statistics) -> Iterator[str]:
+        if self._train.note:
+            yield self._train.note
+        for column, figures, scaling, key in (
+            (
+                self._train.x,
+                inputs,
+                recipe.inputs or self._wanted == "tokens",
+                "normalize: standard",
+            ),
+            (self._train.y, targets, recipe.targets, "normalize_targets: true"),
+        ):
+            size = figures.magnitude
+            if not scaling and (size > WILD_MAGNITUDE or 0 < size < 1e-3):
+                yield (
+                    f"{column.label} is unscaled: its values run from {figures.low:.3g} to "
+                    f"{figures.high:.3g}, and networks learn badly from such. Set `data.{key}`."
+                )

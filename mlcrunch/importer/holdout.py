@@ -9,27 +9,50 @@ from mlcrunch.importer.targets import Targets
 from workunits.errors import SettingError
 from workunits.spec import randomness
 
+_BLOCK_ROWS = 1_000_000
+
 
 def hold_out(spec: DataSpec, share: float, source: Source, targets: Targets) -> NDArray[np.bool_]:
     rows, held = len(source), np.zeros(len(source), bool)
+    first = rows - _count(share, rows)
+    key = randomness.stream(spec.split_seed, randomness.Purpose.SPLIT)
     if spec.split == "tail_per_class":
-        groups = _rows_by_class(source, targets)
+        labels = _labels(source, targets)
+        for group in (np.flatnonzero(labels == index) for index in range(len(targets.classes))):
+            held[group[len(group) - _count(share, len(group)) :]] = True
     elif spec.split == "tail":
-        groups = [np.arange(rows)]
+        held[first:] = True
+        _require_every_class(source, targets, first)
+    elif rows <= randomness.SORTED_COUNT:
+        held[randomness.permutation(key, rows)[first:]] = True
     else:
-        key = randomness.stream(spec.split_seed, randomness.Purpose.SPLIT)
-        groups = [randomness.permutation(key, rows)]
-    for group in groups:
-        count = min(max(1, round(share * len(group))), len(group) - 1)
-        held[group[len(group) - count :]] = True
+        for start in range(first, rows, _BLOCK_ROWS):
+            held[randomness.permutation_part(key, rows, start, start + _BLOCK_ROWS)] = True
     if not held.any():
         raise source.x.error("has too few rows to hold any out. Give `validation` its own split.")
     return held
 
 
-def _rows_by_class(source: Source, targets: Targets) -> list[NDArray[np.int64]]:
+def _count(share: float, rows: int) -> int:
+    return min(max(1, round(share * rows)), rows - 1)
+
+
+def _labels(source: Source, targets: Targets) -> NDArray[np.int32]:
     if not targets.classes or len(targets.output(source.y)) != 1:
         problem = "tail_per_class needs one class label a row. Use `tail` or `shuffled`."
         raise SettingError(("split",), problem)
-    labels = np.concatenate([targets.read(source.y, rows) for rows in source.blocks()])
-    return [np.flatnonzero(labels == index) for index in range(len(targets.classes))]
+    return np.concatenate(
+        [targets.read(source.y, rows).astype(np.int32) for rows in source.blocks()]
+    )
+
+
+def _require_every_class(source: Source, targets: Targets, training_rows: int) -> None:
+    if targets.classes and len(targets.output(source.y)) == 1:
+        labels = _labels(source, targets)
+        in_tail = len(set(np.unique(labels[training_rows:])) - {-1})
+        sorted_rows = len(labels) > 1 and (np.diff(labels) != 0).sum() < len(targets.classes)
+        if (np.unique(labels[:training_rows]) >= 0).sum() < len(targets.classes) or (
+            sorted_rows and in_tail < len(targets.classes)
+        ):
+            problem = "the rows are sorted by class, so their tail is no fair sample. Use `tail_per_class`."
+            raise SettingError(("split",), problem)

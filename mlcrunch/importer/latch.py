@@ -42,9 +42,7 @@ class LatchArray:
     def __getitem__(self, rows: slice) -> NDArray[Any]:
         sequences = range(*rows.indices(self.sequences))
         keys = [[randomness.stream(self.seed, randomness.Purpose.LATCH, n)] for n in sequences]
-        draws = randomness.draw(np.array(keys), np.arange(self.length))[
-            ..., None
-        ]  # [rows, time, 1]
+        draws = randomness.draw(np.array(keys), np.arange(self.length))[..., None]
         chosen, bits = draws % LATCHES == np.arange(LATCHES), (draws // LATCHES) % 2
         if not self.outputs:
             return np.concatenate([chosen, bits], axis=-1, dtype=np.float32)

@@ -1,19 +1,71 @@
 """The `data` section of a sweep."""
 
 from collections.abc import Mapping
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, PlainValidator
+from pydantic import AfterValidator, BeforeValidator, PlainValidator, model_validator
 
+from workunits.errors import under
 from workunits.spec.schema import Count, Schema, Seed, parse
 
 Machine = Literal["eightbit", "direct", "invert", "xor", "parity"]
+Selector = int | str  # a column's index, its name, or a range such as "2:5"
+
+
+def _listed(given: object) -> object:
+    return given if isinstance(given, list | tuple) else [given]
+
+
+Selectors = Annotated[tuple[Selector, ...], BeforeValidator(_listed)]
+
+
+class Pick(Schema):
+    dataset: str
+    columns: Selectors = ()
+
+
+def _picks(given: object) -> tuple[Pick, ...]:
+    entries: Any = _listed(given)
+    if not entries:
+        raise ValueError("the list is empty. Name a dataset.")
+    picks = []
+    for index, entry in enumerate(entries):
+        with under(*([index] if entries is given else [])):
+            picks.append(parse(Pick, entry if isinstance(entry, Mapping) else {"dataset": entry}))
+    return tuple(picks)
+
+
+class Columns(Schema):
+    x: Selectors = ()
+    y: Selectors = ()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _of_x_alone(cls, given: object) -> object:
+        return given if isinstance(given, Mapping) else {"x": given}
 
 
 class FileSplit(Schema):
     file: str
-    x: str
-    y: str
+    x: Annotated[tuple[Pick, ...], PlainValidator(_picks)]
+    y: Annotated[tuple[Pick, ...], PlainValidator(_picks)]
+    columns: Columns | None = None
+
+
+def _letters(given: str) -> str:
+    letters = given.upper()
+    same = letters.replace("C", "F").replace("L", "T")
+    if set(same) - set("NFTDHW") or len(set(same)) != len(same) or "N" not in same:
+        raise ValueError(
+            f"'{given}' names no axes. Give a letter for each, as the file stores them: N for the "
+            "rows, F or C for features or channels, T for time, and H and W for an image."
+        )
+    return same
+
+
+class Axes(Schema):
+    x: Annotated[str, AfterValidator(_letters)] | None = None
+    y: Annotated[str, AfterValidator(_letters)] | None = None
 
 
 class LatchSplit(Schema):
@@ -49,4 +101,9 @@ class DataSpec(Schema):
     validation: Annotated[FileSplit | LatchSplit | float, PlainValidator(_validation)] = 0.1
     test: Annotated[FileSplit | LatchSplit | None, PlainValidator(_split)] = None
     split: Literal["shuffled", "tail", "tail_per_class"] = "shuffled"
-    split_seed: Seed = Field(default=0)
+    split_seed: Seed = 0
+    axes: Axes = Axes()
+    columns: Columns = Columns()  # for each split that gives none
+    normalize: Literal["none", "standard"] = "none"
+    normalize_targets: bool = False
+    missing_targets: Literal["refuse", "ignore"] = "refuse"

@@ -1,4 +1,4 @@
-"""The arrays that a split names, read a block of rows at a time."""
+"""The inputs and targets that a split names, read a block of rows at a time."""
 
 import math
 from collections.abc import Iterator
@@ -11,18 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mlcrunch.importer.latch import LatchArray
-from mlcrunch.importer.schema import FileSplit, LatchSplit
+from mlcrunch.importer.pieces import SideBySide, find_pieces
+from mlcrunch.importer.schema import DataSpec, FileSplit, LatchSplit, Pick, Selector
 from workunits.errors import InputError, KeyPath, SettingError, suggest, under
-from workunits.formats import hdf5
+from workunits.formats import foreign
 from workunits.spec.data import Split
 
 _BLOCK_NUMBERS = 2_000_000
+_MOST_ROW_NUMBERS = 16_000_000
 _LATCH_SEEDS: dict[Split, int] = {"train": 0, "validation": 1, "test": 2}
 
 
 class Array(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
+
     def __getitem__(self, rows: slice, /) -> NDArray[Any]: ...
 
 
@@ -33,77 +36,186 @@ class Column:
     array: Array
     label: str
     keys: KeyPath  # within `data`
+    letters: str | None = None  # of a row's axes, if they are known
+    text: bool = False
+
+    @property
+    def dims(self) -> tuple[int, ...]:
+        return self.array.shape[1:]
 
     def error(self, problem: str) -> SettingError:
         return SettingError(self.keys, f"{self.label} {problem}")
 
-    def read(self, rows: slice) -> NDArray[Any]:
+    def read(
+        self, rows: slice, *, missing: str | None = "Mend or remove such rows."
+    ) -> NDArray[Any]:
+        """`missing` is the remedy for NaN; None lets it through."""
         try:
             block = self.array[rows]
         except OSError as error:
             raise self.error(f"can't be read: {error}. Save the file again.") from None
-        with np.errstate(over="ignore"):
-            sound = np.isfinite(block.astype(np.float32)).reshape(len(block), -1).all(axis=1)
-        if not sound.all():
-            raise self.error(
-                f"has NaN, or a number too large to train on, in row "
-                f"{rows.start + int(sound.argmin())} (counting from 0). Mend or remove such rows."
-            )
+        if block.dtype.kind == "f":
+            with np.errstate(over="ignore"):
+                narrow = block.astype(np.float32, copy=False)
+            if missing and (marks := np.isnan(narrow)).any():
+                raise self.error(
+                    f"has NaN, or a missing value, in {row_of(marks, rows)}. {missing}"
+                )
+            if (marks := np.isinf(narrow)).any():
+                raise self.error(
+                    f"has an infinite or huge number in {row_of(marks, rows)}. Mend it."
+                )
         return block
+
+
+def row_of(marks: NDArray[np.bool_], rows: slice) -> str:
+    return f"row {rows.start + int(marks.reshape(len(marks), -1).any(axis=1).argmax())} (counting from 0)"
 
 
 @dataclass(frozen=True)
 class Source:
     x: Column
     y: Column
+    note: str | None = None  # a guess that the researcher should know of
 
     def __len__(self) -> int:
         return self.x.array.shape[0]
 
+    @property
+    def row_numbers(self) -> int:
+        return math.prod(self.x.dims) + math.prod(self.y.dims)
+
     def blocks(self) -> Iterator[slice]:
-        row_numbers = sum(math.prod(column.array.shape[1:]) for column in (self.x, self.y))
-        step = max(1, _BLOCK_NUMBERS // row_numbers)
+        step = max(1, _BLOCK_NUMBERS // self.row_numbers)
         return (slice(start, min(start + step, len(self))) for start in range(0, len(self), step))
 
 
-def open_source(name: Split, spec: FileSplit | LatchSplit, base: Path, files: ExitStack) -> Source:
-    if isinstance(spec, LatchSplit):
-        seed = _LATCH_SEEDS[name] if spec.seed is None else spec.seed
-        x, y = (
-            Column(LatchArray(spec.latch, spec.sequences, spec.length, seed, out), label, (name,))
-            for out, label in ((False, "the machine's input"), (True, "the machine's output"))
-        )
-        return Source(x, y)
-    with under(name, "file"):
-        file = files.enter_context(_open_file(base / Path(spec.file).expanduser()))
-    x, y = (
-        _column(file, spec.file, spec.x, (name, "x")),
-        _column(file, spec.file, spec.y, (name, "y")),
+def open_source(name: Split, data: DataSpec, base: Path, files: ExitStack) -> Source:
+    spec = getattr(data, name)
+    source = (
+        _generated(name, spec)
+        if isinstance(spec, LatchSplit)
+        else _stored(name, spec, data, base, files)
     )
-    if x.array.shape[0] != y.array.shape[0]:
-        raise y.error(
-            f"has {y.array.shape[0]} rows, but {x.label} has {x.array.shape[0]}. "
-            "Name two datasets with one row for each example."
+    if source.row_numbers > _MOST_ROW_NUMBERS:
+        raise source.x.error(
+            f"has {source.row_numbers:,} numbers in a row, and the limit is {_MOST_ROW_NUMBERS:,}."
         )
+    return source
+
+
+def _generated(name: Split, spec: LatchSplit) -> Source:
+    seed = _LATCH_SEEDS[name] if spec.seed is None else spec.seed
+    x, y = (
+        Column(LatchArray(spec.latch, spec.sequences, spec.length, seed, out), label, (name,), "TF")
+        for out, label in ((False, "the machine's input"), (True, "the machine's output"))
+    )
     return Source(x, y)
 
 
-def _open_file(path: Path) -> hdf5.File:
+def _stored(name: Split, spec: FileSplit, data: DataSpec, base: Path, files: ExitStack) -> Source:
+    with under(name, "file"):
+        file = files.enter_context(_open_file(base / Path(spec.file).expanduser()))
+    columns = spec.columns or data.columns
+    with under(name, "x"):
+        x = _gather(file, spec.file, spec.x, columns.x, text_allowed=False)
+    with under(name, "y"):
+        y = _gather(file, spec.file, spec.y, columns.y, text_allowed=True)
+        if (spec.x != spec.y or columns.y) and not (columns.x or spec.x[0].columns):
+            _refuse_leak(x, y)
+    xs = _readings(x, _label(spec.x, spec.file), (name, "x"), data.axes.x)
+    ys = _readings(y, _label(spec.y, spec.file), (name, "y"), data.axes.y)
+    pairs = [(x, y) for x in xs for y in ys if x.array.shape[0] == y.array.shape[0]]
+    if not pairs:
+        raise _unequal(xs[0], ys[0])
+    note = (
+        f"{xs[0].label} is read with MATLAB's rows as its examples. `data.axes` can say otherwise."
+    )
+    return Source(*pairs[0], note if len(pairs) > 1 else None)
+
+
+def _label(picks: tuple[Pick, ...], file_name: str) -> str:
+    return f"{', '.join(repr(pick.dataset) for pick in picks)} in {file_name}"
+
+
+def _open_file(path: Path) -> foreign.File:
     if not path.is_file():
         beside = [other.name for other in path.parent.glob("*") if other.suffix == path.suffix]
         remedy = suggest(path.name, beside) if beside else "Paths start at the sweep file's folder."
         raise InputError(f"there is no file {path}. {remedy}")
-    return hdf5.open_foreign(path)
+    if foreign.is_saved_model(file := foreign.open_foreign(path)):
+        file.close()
+        raise InputError(
+            f"{path} is a saved Keras model, not data. Name the file that it learned from."
+        )
+    return file
 
 
-def _column(file: hdf5.File, file_name: str, name: str, keys: KeyPath) -> Column:
-    array = hdf5.find_array(file, name)
-    if array is None:
-        remedy = suggest(name, hdf5.array_names(file))
-        raise SettingError(keys, f"{file_name} has no dataset '{name}'. {remedy}")
-    column = Column(array, f"'{name}' in {file_name}", keys)
-    if array.dtype.kind not in "fiub":
-        raise column.error(f"holds {array.dtype}, not numbers. Save it as numbers.")
-    if not array.shape or not array.size:
-        raise column.error("has no rows of data. Name a dataset with one row for each example.")
-    return column
+def _gather(
+    file: foreign.File,
+    file_name: str,
+    picks: tuple[Pick, ...],
+    columns: tuple[Selector, ...],
+    *,
+    text_allowed: bool,
+) -> SideBySide:
+    if columns and (len(picks) > 1 or picks[0].columns):
+        raise InputError("give `columns` with each dataset, as in {dataset: a, columns: [0, 2]}.")
+    picks = (picks[0].model_copy(update={"columns": columns}),) if columns else picks
+    pieces = tuple(piece for pick in picks for piece in find_pieces(file, file_name, pick))
+    if any(foreign.is_text(p.field.dtype) for p in pieces) and not (
+        text_allowed and len(pieces) == 1
+    ):
+        raise InputError(f"{_label(picks, file_name)} holds text, not numbers. Save it as numbers.")
+    return SideBySide(pieces)
+
+
+def _refuse_leak(x: SideBySide, y: SideBySide) -> None:
+    whole = {(p.field.array.name, p.field.name, p.field.index) for p in x.pieces if not p.columns}
+    if any((p.field.array.name, p.field.name, p.field.index) in whole for p in y.pieces):
+        raise InputError("the targets are among the inputs. Give `x` its own `columns`.")
+
+
+def _readings(array: SideBySide, label: str, keys: KeyPath, letters: str | None) -> list[Column]:
+    """The ways in which its rows may lie, the likeliest first."""
+    stored, text = array.pieces[0].field.shape, foreign.is_text(array.pieces[0].field.dtype)
+    if letters is not None:
+        axes = len(stored) + (len(array.pieces) > 1 and len(array.shape) > len(stored))
+        if len(letters) != axes:
+            problem = f"{label} has the {axes} axes {stored}, but {len(letters)} letters are given."
+            raise SettingError(("axes", keys[-1]), problem)
+        ways = [array.with_rows_at(letters.index("N"))]
+    elif len(stored) == 2 and stored[0] == 1 and stored[1] > 1:  # a vector, lying down
+        ways = [array.with_rows_at(-1), array]
+    elif array.pieces[0].matlab and stored[1:] != (1,):
+        ways = [array.with_rows_at(-1, backwards=True), array.with_rows_at(0, backwards=True)]
+    else:
+        ways = [array]
+    with under(*keys):
+        _ = ways[0].shape  # which checks its columns
+    return [
+        Column(way, label, keys, letters and letters.replace("N", ""), text) for way in _sound(ways)
+    ]
+
+
+def _sound(ways: list[SideBySide]) -> Iterator[SideBySide]:
+    for way in ways:
+        try:
+            _ = way.shape
+        except InputError:
+            continue
+        yield way
+
+
+def _unequal(x: Column, y: Column) -> SettingError:
+    rows, remedy = (
+        (x.array.shape[0], y.array.shape[0]),
+        "Name two datasets with one row for each example.",
+    )
+    if (
+        x.dims[-1:] == rows[1:]
+        or y.dims[-1:] == rows[:1]
+        or (x.dims and x.dims[-1:] == y.dims[-1:])
+    ):
+        remedy = "If the examples lie along the last axis, say so with `data.axes`, as in {x: FN}."
+    return y.error(f"has {rows[1]} rows, but {x.label} has {rows[0]}. {remedy}")

@@ -6,54 +6,144 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from mlcrunch.importer.sources import Column, Source
+from mlcrunch.importer.layout import Layout, lay_out
+from mlcrunch.importer.sources import Column, Source, row_of
+from workunits.spec.data import Label
 from workunits.spec.layers import Dims
 from workunits.spec.shape import Task
+
+MAX_CLASSES = 100_000
+_IGNORE = "Remove such rows, or set `data.missing_targets: ignore`."
 
 
 @dataclass(frozen=True)
 class Targets:
-    classes: tuple[int, ...]  # none for regression
+    task: Task
+    ignore_missing: bool
+    one_hot: bool = False
+    classes: tuple[Label, ...] = ()
 
     @classmethod
-    def learn(cls, task: Task, source: Source) -> "Targets":
+    def learn(cls, task: Task, source: Source, *, binary: bool, ignore_missing: bool) -> "Targets":
         if task == "regression":
-            return cls(())
-        found: set[int] = set()
+            if source.y.text:
+                raise source.y.error("holds text. For labels, use `task: classification`.")
+            return cls(task, ignore_missing)
+        form = _form(source, binary, None if ignore_missing else _IGNORE)
+        if form == "multilabel":
+            return cls("multilabel", ignore_missing)
+        reader, found = cls(task, ignore_missing, form == "one-hot"), set()
         for rows in source.blocks():
-            found.update(np.unique(_labels(source.y, rows)).tolist())
+            labels, present = reader._labels(source.y, rows)
+            found.update(np.unique(labels[present]).tolist())
+            if len(found) > MAX_CLASSES:
+                raise source.y.error(f"has over {MAX_CLASSES:,} classes. Use `task: regression`.")
         if len(found) < 2:
             raise source.y.error("has one class only. Check that it names the labels.")
-        return cls(tuple(sorted(found)))
+        numerals = all(str(label).isdecimal() and len(str(label)) < 20 for label in found)
+        classes = sorted(found, key=(lambda label: (int(label), label)) if numerals else None)
+        return cls(task, ignore_missing, reader.one_hot, tuple(classes))
 
     def output(self, column: Column) -> Dims:
         """What a network must give for one row."""
-        dims = column.array.shape[1:]
+        dims = _layout(column).dims
         if not self.classes:
-            return dims or (1,)
-        return (*(dims[:-1] if dims[-1:] == (1,) else dims), len(self.classes))
+            return dims
+        return (*(dims[:-1] if self.one_hot or dims[-1] == 1 else dims), len(self.classes))
 
     def read(self, column: Column, rows: slice) -> NDArray[Any]:
+        """Numbers with NaN for the missing, or class indices with -1."""
         if not self.classes:
-            return column.read(rows).reshape(-1, *self.output(column))
-        labels = _labels(column, rows).reshape(-1, *self.output(column)[:-1])
-        if not (known := np.isin(labels, self.classes)).all():
+            return self._block(column, rows)
+        labels, present = self._labels(column, rows)
+        distinct, places = np.unique(labels, return_inverse=True)
+        index = {label: position for position, label in enumerate(self.classes)}
+        indices = np.array([index.get(label, -1) for label in distinct.tolist()])[places]
+        indices = np.where(present, indices.reshape(labels.shape), -1)
+        if (unseen := present & (indices < 0)).any():
             raise column.error(
-                f"has the class {labels[~known][0]} in row {_first_row(~known, rows)} (counting "
-                "from 0), and no training row has it. Remove such rows, or add some to `train`."
+                f"has the class {labels[unseen].tolist()[0]!r} in {row_of(unseen, rows)}, and no "
+                "training row has it. Remove such rows, or add some to `train`."
             )
-        return np.searchsorted(self.classes, labels)
+        return indices.reshape(-1, *self.output(column)[:-1])
 
-
-def _labels(column: Column, rows: slice) -> NDArray[np.int64]:
-    block = column.read(rows)
-    if block.dtype.kind == "f" and (broken := block != np.round(block)).any():
-        raise column.error(
-            f"has {block[broken][0]:g} in row {_first_row(broken, rows)} (counting from 0), and "
-            "class labels are whole numbers. For such targets, use `task: regression`."
+    def _block(self, column: Column, rows: slice) -> NDArray[Any]:
+        return _layout(column).apply(
+            column.read(rows, missing=None if self.ignore_missing else _IGNORE)
         )
-    return block.astype(np.int64)
+
+    def _labels(self, column: Column, rows: slice) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        """And which of them are present."""
+        block = self._block(column, rows)
+        if column.text:
+            words = np.array([_decode(word) for word in block.ravel()]).reshape(block.shape)
+            if not self.ignore_missing and (words == "").any():
+                raise column.error(f"has an empty label in {row_of(words == '', rows)}. {_IGNORE}")
+            return words, words != ""
+        present = ~np.isnan(block) if block.dtype.kind == "f" else np.ones(block.shape, bool)
+        if self.one_hot:
+            present = present.all(axis=-1)
+            if (broken := present & ~_is_one_hot(block)).any():
+                raise column.error(f"is not one-hot in {row_of(broken, rows)}. Mend that row.")
+            return block.argmax(axis=-1), present
+        whole = np.where(present, block, 0)
+        if (
+            block.dtype.kind == "f"
+            and (broken := (whole != whole.round()) | (abs(whole) > 2**53)).any()
+        ):
+            raise column.error(
+                f"has {block[broken][0]:g} in {row_of(broken, rows)}, and class labels are whole "
+                "numbers. For such targets, use `task: regression`."
+            )
+        return whole.astype(np.int64), present
 
 
-def _first_row(marks: NDArray[np.bool_], rows: slice) -> int:
-    return int(rows.start + np.argwhere(marks)[0][0])
+def _layout(column: Column) -> Layout:
+    """Features or classes go last, as a network gives them."""
+    return lay_out(column, "any" if "H" not in (column.letters or "") else "tokens")
+
+
+def _decode(word: object) -> str:
+    if not isinstance(word, bytes):
+        return str(word).strip()
+    try:
+        return word.decode().strip()
+    except UnicodeDecodeError:
+        return word.decode("latin-1").strip()
+
+
+def _is_one_hot(block: NDArray[Any]) -> NDArray[np.bool_]:
+    return np.asarray(((block == 1).sum(axis=-1) == 1) & ((block == 1) | (block == 0)).all(axis=-1))
+
+
+def _form(source: Source, binary: bool, missing: str | None) -> str:
+    """labels, one-hot or multilabel."""
+    y, layout = source.y, _layout(source.y)
+    if y.text or layout.dims[-1] == 1:
+        return "labels"
+    flags = one_hot = True
+    for rows in source.blocks():
+        block = layout.apply(y.read(rows, missing=missing)).astype(np.float64)
+        flags &= bool(((block == 0) | (block == 1) | np.isnan(block)).all())
+        one_hot &= bool((_is_one_hot(block) | np.isnan(block).any(axis=-1)).all())
+        if not flags:
+            break
+    # As many columns as the inputs have time steps could be a label for each step.
+    stepwise = (
+        y.letters is None
+        and source.x.dims[: len(y.dims)] == y.dims
+        and (len(source.x.dims) > len(y.dims) or source.x.letters == "T" or not flags)
+    )
+    if flags and stepwise and (one_hot or binary):
+        raise y.error(
+            "could have a column for each class, or a label for each time step. Set `data.axes` "
+            "to {y: NF} or {y: NT}."
+        )
+    if one_hot or (flags and binary):
+        return "one-hot" if one_hot else "multilabel"
+    if flags and not stepwise:
+        raise y.error(
+            "has rows with several classes, or none. Mend them if it should be one-hot, or set "
+            "`training.loss: binary` to learn each column apart."
+        )
+    return "labels"

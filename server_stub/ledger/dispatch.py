@@ -1,78 +1,174 @@
-"""Which waiting runs make up the next unit."""
+"""Which runs make up a host's next unit."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from sqlalchemy import exists, func, select
-from sqlalchemy.orm import Session
+from sqlalchemy import select, text
+from sqlalchemy.orm import Session, joinedload
 
-from server_stub.storage.tables import HostRow, RunRow, ShapeRow, Stage
-from workunits.wire.messages import LeaseRequest
+from server_stub.ledger import holding, trust
+from server_stub.storage.tables import (
+    HostRow,
+    LeaseRow,
+    LeaseStage,
+    ProjectRow,
+    RunRow,
+    ShapeRow,
+    Stage,
+    SweepRow,
+)
+from workunits.wire.messages import MAX_UNIT_RUNS, LeaseRequest
 
-MAX_UNIT_RUNS = 1024
 MAX_UNIT_BYTES = 64_000_000  # of states, unless one run alone has more
-_PRESENT_SECONDS = 300  # a host silent for longer is no longer waited for
+TWIN_SECONDS = 30.0  # that a lease has its runs to itself
+_AFFINITY_UNITS = 2  # how far ahead of their share a researcher may get, to spare a download
+_TWIN_CANDIDATES = 20
+
+# Written out, since a database uses a partial index only for its very words.
+_ACTIVE = select(SweepRow).where(text("waiting > 0")).options(joinedload(SweepRow.owner))
 
 
-def choose_runs(session: Session, request: LeaseRequest, now: float) -> Sequence[RunRow]:
+@dataclass(frozen=True)
+class Asker:
+    host: HostRow
+    request: LeaseRequest
+    now: float
+
+    def disk_for(self, sweep: SweepRow) -> int:
+        """What is left for a unit's own files."""
+        has = sweep.dataset in self.request.datasets
+        return self.request.disk_bytes - (0 if has else sweep.dataset_bytes)
+
+    def may_see(self, sweep: SweepRow) -> bool:
+        return set(sweep.tags) <= set(self.host.tags)
+
+    def rests(self, sweep: SweepRow) -> bool:
+        return trust.setback_seconds(self.host, sweep.id, self.now) > 0
+
+    def can_train(self, shape: ShapeRow) -> bool:
+        understood = set(self.request.features).issuperset(shape.needs.split())
+        return understood and shape.run_bytes <= self.request.memory_bytes
+
+
+def active_sweeps(session: Session) -> Sequence[SweepRow]:
+    return session.scalars(_ACTIVE).all()
+
+
+def choose_runs(session: Session, whole: ProjectRow, asker: Asker) -> Sequence[RunRow]:
     """Runs of one shape that stand at one step, or none."""
-    shape_row = _choose_shape(session, request)
-    if shape_row is None:
-        return []
-    waiting = select(RunRow).filter_by(stage=Stage.WAITING, shape_id=shape_row.id)
-    # Finish what was begun first, so that results come in all through a sweep.
-    first = session.scalars(waiting.order_by(RunRow.head_step.desc()).limit(1)).one()
-    shape = shape_row.shape
-    run_flop = (first.target_step - first.head_step) * shape.step_flop
-    most = min(
-        int(request.seconds * request.flop_per_second / run_flop),
-        MAX_UNIT_BYTES // shape.state_bytes,
-        MAX_UNIT_RUNS,
+    for sweep in _in_turn(active_sweeps(session), whole, asker):
+        if (shape := _choose_shape(session, sweep, asker)) is None:
+            continue
+        waiting = select(RunRow).filter_by(shape_id=shape.id, stage=Stage.WAITING)
+        # Finish what was begun first, so that results come in all through a sweep.
+        first = session.scalars(waiting.order_by(RunRow.head_step.desc()).limit(1)).one()
+        width = _spread(sweep, whole, _most_runs(first, asker), asker.request)
+        alike = waiting.filter_by(head_step=first.head_step).order_by(RunRow.id).limit(width)
+        if runs := _fitting(session.scalars(alike).all(), asker):
+            _charge(sweep, whole, runs, asker.request)
+            return runs
+    return []
+
+
+def _in_turn(sweeps: Sequence[SweepRow], whole: ProjectRow, asker: Asker) -> list[SweepRow]:
+    """The researcher who has been served least; then their priority, a held dataset, and age."""
+
+    def held(sweep: SweepRow) -> bool:
+        return sweep.dataset in asker.request.datasets
+
+    possible = [sweep for sweep in sweeps if asker.may_see(sweep) and not asker.rests(sweep)]
+    possible.sort(key=lambda sweep: (-sweep.priority, not held(sweep), sweep.id))
+    claims: dict[int, float] = {}
+    for sweep in possible:
+        lead = _AFFINITY_UNITS * sweep.owner.last_unit_flop * held(sweep)
+        claims.setdefault(sweep.owner_id, max(sweep.owner.served_flop, whole.served_flop) - lead)
+    return sorted(possible, key=lambda sweep: claims[sweep.owner_id])
+
+
+def _charge(
+    sweep: SweepRow, whole: ProjectRow, runs: Sequence[RunRow], asked: LeaseRequest
+) -> None:
+    """Time spent with no work queued earns a researcher nothing."""
+    owner, flop = (
+        sweep.owner,
+        min(len(runs) * _run_flop(runs[0]), asked.seconds * asked.flop_per_second),
     )
-    width = _spread(session, shape_row.sweep_id, max(1, most), request.stack_width, now)
-    alike = waiting.filter_by(head_step=first.head_step, target_step=first.target_step)
-    return session.scalars(alike.order_by(RunRow.id).limit(width)).all()
+    start = max(owner.served_flop, whole.served_flop)
+    whole.served_flop = max(whole.served_flop, start - _AFFINITY_UNITS * owner.last_unit_flop)
+    owner.served_flop, owner.last_unit_flop = start + flop, flop
 
 
-def _choose_shape(session: Session, request: LeaseRequest) -> ShapeRow | None:
-    offered = set(request.features)
-    needs = session.scalars(select(ShapeRow.needs).distinct())
-    possible = select(ShapeRow).where(
-        ShapeRow.needs.in_([need for need in needs if offered.issuperset(need.split())]),
-        exists().where(RunRow.stage == Stage.WAITING, RunRow.shape_id == ShapeRow.id),
+def _choose_shape(session: Session, sweep: SweepRow, asker: Asker) -> ShapeRow | None:
+    fitting = select(ShapeRow).where(
+        ShapeRow.sweep_id == sweep.id,
+        text("waiting > 0"),
+        ShapeRow.run_bytes <= asker.request.memory_bytes,
+        ShapeRow.state_bytes <= asker.disk_for(sweep) // 2,
     )
-    oldest = session.scalar(possible.order_by(ShapeRow.id).limit(1))
-    if oldest is None:
-        return None
-    # A host's preference never lets a younger sweep overtake.
-    preferred = possible.filter_by(sweep_id=oldest.sweep_id, key=request.preferred_shape)
-    return session.scalar(preferred) or oldest
+    if (key := asker.request.preferred_shape) is not None:
+        if (shape := session.scalar(fitting.filter_by(key=key))) and asker.can_train(shape):
+            return shape
+    while (shape := session.scalar(fitting.order_by(ShapeRow.id).limit(1))) is not None:
+        if asker.can_train(shape):
+            return shape
+        fitting = fitting.where(ShapeRow.needs != shape.needs)
+    return None
 
 
-def _spread(session: Session, sweep_id: int, most: int, stack_width: int, now: float) -> int:
+def _run_flop(run: RunRow) -> int:
+    return (run.target_step - run.head_step) * run.shape_row.shape.step_flop
+
+
+def _most_runs(run: RunRow, asker: Asker) -> int:
+    in_time = int(asker.request.seconds * asker.request.flop_per_second / _run_flop(run))
+    return max(1, min(in_time, MAX_UNIT_BYTES // run.shape_row.state_bytes, MAX_UNIT_RUNS))
+
+
+def _spread(sweep: SweepRow, whole: ProjectRow, most: int, request: LeaseRequest) -> int:
     """How many runs to give, so that a sweep reaches every pipeline and they end together.
 
     No unit is more than an equal share. Units then shrink with what is left, but not below the
     stack that the host trains efficiently.
     """
-    pipelines = max(1, present(session, now)[1])
-    enough = 2 * most * pipelines  # counting further would change nothing
-    waiting = _count(session, sweep_id, Stage.WAITING, enough)
-    running = _count(session, sweep_id, Stage.RUNNING, enough)
-    shrinking = max(stack_width, math.ceil(waiting / (2 * pipelines)))
-    width = min(most, math.ceil((waiting + running) / pipelines), shrinking)
-    return width - width % stack_width if width > stack_width else width
+    pipelines, stack = max(1, whole.pipelines), request.stack_width
+    shrinking = max(stack, math.ceil(sweep.waiting / (2 * pipelines)))
+    width = min(most, math.ceil((sweep.waiting + sweep.running) / pipelines), shrinking)
+    return width - width % stack if width > stack else width
 
 
-def _count(session: Session, sweep_id: int, stage: Stage, limit: int) -> int:
-    some = select(RunRow.id).filter_by(sweep_id=sweep_id, stage=stage).limit(limit).subquery()
-    return session.execute(select(func.count()).select_from(some)).scalar_one()
+def _fitting(runs: Sequence[RunRow], asker: Asker) -> Sequence[RunRow]:
+    """As many as the host has the disk for, with the files that they start from."""
+    shape = runs[0].shape_row
+    room, files = asker.disk_for(shape.sweep), set()
+    for count, run in enumerate(runs):
+        room -= 2 * shape.state_bytes + (0 if run.head_states in files else run.head_bytes or 0)
+        files.add(run.head_states)
+        if room < 0:
+            return runs[:count]
+    return runs
 
 
-def present(session: Session, now: float) -> tuple[int, int]:
-    """How many hosts have been heard lately, and how many pipelines they have."""
-    lately = HostRow.seen_at > now - _PRESENT_SECONDS
-    hosts, pipelines = session.execute(
-        select(func.count(), func.sum(HostRow.pipelines)).where(lately)
-    ).one()
-    return hosts, int(pipelines or 0)
+def choose_twins(session: Session, asker: Asker) -> Sequence[RunRow]:
+    """For a host that would idle: the runs that another has held longest."""
+    for lease in _oldest_leases(session, asker):
+        shape = lease.shape_row
+        if asker.may_see(shape.sweep) and not asker.rests(shape.sweep) and asker.can_train(shape):
+            runs = holding.runs_of(session, lease)
+            alone = [run for run in runs if run.lease_id == lease.id and run.twin_id is None]
+            # The holder works from the front, so the twin takes from the back.
+            taken = _fitting(alone[-_most_runs(alone[0], asker) :], asker) if alone else []
+            lease.twinned = len(taken) == len(alone)
+            if taken:
+                return taken
+    return []
+
+
+def _oldest_leases(session: Session, asker: Asker) -> Iterator[LeaseRow]:
+    old = select(LeaseRow).where(
+        LeaseRow.stage == LeaseStage.OPEN,
+        LeaseRow.twinned.is_(False),
+        LeaseRow.granted_at < asker.now - TWIN_SECONDS,
+        LeaseRow.host_id != asker.host.id,
+    )
+    yield from session.scalars(old.order_by(LeaseRow.granted_at).limit(_TWIN_CANDIDATES)).all()

@@ -1,51 +1,93 @@
-"""Lending runs to hosts, and taking them back.
+"""Lending runs to hosts."""
 
-A lease only keeps two hosts from doing the same work. It gives no right and its end takes none
-away: whether work counts is for `segments` to say.
-"""
+from collections.abc import Sequence
 
-from sqlalchemy import select, update
+from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
-from server_stub.errors import NotFoundError
-from server_stub.ledger import dispatch
-from server_stub.storage.tables import HostRow, LeaseRow, ManifestRow, RunRow, Stage
+from server_stub.errors import ForbiddenError, NotFoundError
+from server_stub.ledger import dispatch, holding, presence, trust
+from server_stub.settings import Policy
+from server_stub.storage.tables import HostRow, LeaseRow, LeaseStage, RunRow, SweepRow, Verdict
 from workunits.formats.unit import Unit, UnitHeader
-from workunits.wire.messages import Grant, Heartbeat, HeartbeatReply, LeaseRequest
+from workunits.wire.messages import Denial, Grant, LeaseRequest
 
-LEASE_SECONDS = 600.0
-_HOSTS_HEARD_A_SECOND = 20
+_MOST_UPLOADS = 8  # different files for one lease: its report and its proofs
+_SOON_SECONDS = 60.0
+
+_UNSCORED = select(func.sum(SweepRow.scoring))
 
 
 def grant(
-    session: Session,
-    host_id: int,
-    lease_id: str,
-    request: LeaseRequest,
-    now: float,
-    lease_seconds: float,
-) -> LeaseRow | None:
+    session: Session, host_id: int, lease_id: str, request: LeaseRequest, now: float, policy: Policy
+) -> LeaseRow | Denial:
     """Lend the host a unit, if there is any. Asking again under one id gives the same unit."""
-    _hear(session, host_id, request.pipelines, now)
+    host, whole = session.get_one(HostRow, host_id), presence.project(session)
     if session.get(LeaseRow, lease_id) is not None:
         return find(session, host_id, lease_id)
-    expire(session, now)
-    runs = dispatch.choose_runs(session, request, now)
-    if not runs:
+    asker, pace = dispatch.Asker(host, request, now), presence.pace_seconds(whole, policy)
+    with session.no_autoflush:
+        presence.hear(whole, host, request.pipelines, now)
+        presence.offer_memory(host, request.memory_bytes, now)
+        if reason := _why_not_now(session, host, policy):
+            return Denial(retry_seconds=pace, soon=True, reason=reason)
+        runs = dispatch.choose_runs(session, whole, asker)
+        twins = () if runs else dispatch.choose_twins(session, asker)
+        if not (runs or twins):
+            return _no_work(session, asker, pace / 2 if whole.hosts < 5 else pace)
+        lease = _lend(host, lease_id, runs or twins, now, policy)
+        lease.twinned = bool(twins)
+    session.add(lease)
+    return lease
+
+
+def _why_not_now(session: Session, host: HostRow, policy: Policy) -> str | None:
+    if (session.scalar(_UNSCORED) or 0) >= policy.most_unscored:
+        return "The server must score the results that it has, before it gives out more work."
+    if host.trusted:
         return None
+    count = select(func.count()).select_from(LeaseRow).filter_by(host_id=host.id)
+    held = session.execute(count.filter_by(stage=LeaseStage.OPEN)).scalar_one()
+    pending = session.execute(count.filter_by(verdict=Verdict.PENDING)).scalar_one()
+    if held >= host.quota or pending >= 2 * host.quota:
+        return (
+            f"The server lends this host {host.quota} units at once, until more have checked out."
+        )
+    return None
+
+
+def _no_work(session: Session, asker: dispatch.Asker, pace: float) -> Denial:
+    visible = [sweep for sweep in dispatch.active_sweeps(session) if asker.may_see(sweep)]
+    if rests := [
+        trust.setback_seconds(asker.host, s.id, asker.now) for s in visible if asker.rests(s)
+    ]:
+        reason = "The server waits before giving more of the work that came to nothing here."
+        return Denial(retry_seconds=pace, soon=min(rests) < _SOON_SECONDS, reason=reason)
+    # Scoring may promote runs, and an audit may send them back.
+    checking = (SweepRow.auditing > 0) | ((SweepRow.scoring > 0) & SweepRow.halving.is_not(None))
+    soon = session.scalar(select(SweepRow.id).where(checking).limit(1)) is not None
+    unfit = "The server's work needs more memory or disk than is allowed, or a newer mlcrunch."
+    return Denial(retry_seconds=pace, soon=soon, reason=unfit if visible else None)
+
+
+def _lend(
+    host: HostRow, lease_id: str, runs: Sequence[RunRow], now: float, policy: Policy
+) -> LeaseRow:
     lease = LeaseRow(
         id=lease_id,
-        host_id=host_id,
+        host=host,
+        sweep_id=runs[0].sweep_id,
         shape_row=runs[0].shape_row,
+        manifest=[[run.id, run.head_states] for run in runs],
+        starts={run.head_states: run.head_bytes for run in runs if run.head_states},
         start_step=runs[0].head_step,
         target_step=runs[0].target_step,
-        stage="open",
-        deadline=now + lease_seconds,
-        manifest=[ManifestRow(run_row=run, start_states=run.head_states) for run in runs],
+        marked=not host.trusted,
+        stage=LeaseStage.OPEN,
+        granted_at=now,
+        deadline=now + policy.lease_seconds,
     )
-    session.add(lease)
-    session.flush()
-    _claim(lease)
+    holding.claim(lease, runs)
     return lease
 
 
@@ -56,111 +98,64 @@ def find(session: Session, host_id: int, lease_id: str) -> LeaseRow:
     return lease
 
 
-def heartbeat(
-    session: Session, host_id: int, beat: Heartbeat, now: float, lease_seconds: float
-) -> HeartbeatReply:
-    """Progress on any of a host's leases extends them all: the others are waiting their turn."""
-    _hear(session, host_id, beat.pipelines, now)
-    held = session.scalars(
-        select(LeaseRow).where(LeaseRow.host_id == host_id, LeaseRow.id.in_(beat.steps_done))
-    )
-    useful = [lease for lease in held if lease.stage != "reported" and extendable(lease)]
-    moving = any(beat.steps_done[lease.id] != lease.steps_done for lease in useful)
-    for lease in useful if moving else ():
-        lease.steps_done = min(beat.steps_done[lease.id], _steps(lease))
-        lease.stage, lease.deadline = "open", now + lease_seconds
-        _claim(lease)
-    return HeartbeatReply(
-        settled=sorted(beat.steps_done.keys() - {lease.id for lease in useful}),
-        next_seconds=pace_seconds(session, now, lease_seconds),
-    )
-
-
-def pace_seconds(session: Session, now: float, lease_seconds: float) -> float:
-    """How often hosts should call: a few can keep progress lively, and thousands must not."""
-    hosts, _ = dispatch.present(session, now)
-    return min(max(2.0, hosts / _HOSTS_HEARD_A_SECOND), lease_seconds / 5)
-
-
-def expire(session: Session, now: float) -> None:
-    late = select(LeaseRow).where(LeaseRow.stage == "open", LeaseRow.deadline < now)
-    for lease in session.scalars(late).all():
-        lease.stage = "expired"
-        release(lease)
-
-
-def forgive_outage(session: Session, now: float, lease_seconds: float) -> None:
-    """Restart every open lease's clock: while the server was down, no heartbeat could arrive."""
-    session.execute(update(LeaseRow).filter_by(stage="open").values(deadline=now + lease_seconds))
-
-
-def extendable(lease: LeaseRow) -> list[RunRow]:
-    """The lease's runs that are unfinished, and still have the head that it starts from."""
-    return [
-        run
-        for entry in lease.manifest
-        if (run := entry.run_row).stage in (Stage.WAITING, Stage.RUNNING)
-        and (run.head_step, run.head_states) == (lease.start_step, entry.start_states)
-    ]
-
-
-def release(lease: LeaseRow) -> list[RunRow]:
-    """Let the runs that the lease still holds wait for another, and return them."""
-    held = [entry.run_row for entry in lease.manifest if entry.run_row.lease_id == lease.id]
-    for run in held:
-        run.stage, run.lease_id = Stage.WAITING, None
-    return held
-
-
 def may_read(session: Session, host_id: int, sha256: str) -> bool:
-    """A host reads only the files that its unreported units name, and so never test data."""
-    held = select(LeaseRow).where(
-        LeaseRow.host_id == host_id, LeaseRow.stage.in_(["open", "expired"])
+    """A host reads only the files that its unsettled units name, and so never test data."""
+    own = select(LeaseRow).filter_by(host_id=host_id)
+    kinds = (
+        own.filter_by(stage=LeaseStage.OPEN),
+        own.filter_by(verdict=Verdict.PENDING),
+        own.filter_by(stage=LeaseStage.EXPIRED).order_by(LeaseRow.granted_at.desc()).limit(100),
     )
     return any(
-        sha256 == lease.shape_row.sweep.dataset or sha256 in _start_files(lease)
-        for lease in session.scalars(held)
+        (sha256 in lease.starts or sha256 == sweep.dataset)
+        and set(sweep.tags) <= set(lease.host.tags)
+        for kind in kinds
+        for lease in session.scalars(kind).all()
+        if (sweep := lease.shape_row.sweep)
     )
 
 
-def describe(lease: LeaseRow) -> Grant:
-    shape = lease.shape_row.shape
+def upload_limit(lease: LeaseRow, sha256: str) -> int:
+    """The most bytes that this upload may have."""
+    wanted = lease.stage != LeaseStage.REPORTED or lease.verdict == Verdict.PENDING
+    if sha256 not in lease.uploads and not (wanted and len(lease.uploads) < _MOST_UPLOADS):
+        raise ForbiddenError("This lease takes no more uploads.")
+    # A proof has two states for each challenge.
+    states = 12 if lease.stage == LeaseStage.REPORTED else 0
+    return max(states, len(lease.manifest)) * lease.shape_row.state_bytes
+
+
+def note_upload(lease: LeaseRow, sha256: str, size: int) -> None:
+    lease.uploads = lease.uploads | {sha256: size}
+
+
+def describe(lease: LeaseRow, policy: Policy) -> Grant:
+    shape, sweep = lease.shape_row.shape, lease.shape_row.sweep
     return Grant(
-        sweep=lease.shape_row.sweep.name,
+        sweep=sweep.name,
         shape=lease.shape_row.key,
         family=shape.family,
         runs=len(lease.manifest),
-        steps=_steps(lease),
+        steps=lease.steps,
         step_flop=shape.step_flop,
-        dataset=lease.shape_row.sweep.dataset,
-        starts=sorted(_start_files(lease)),
+        run_bytes=shape.run_bytes,
+        state_bytes=len(lease.manifest) * shape.state_bytes,
+        deadline_seconds=policy.longest_lease_seconds,
+        dataset=sweep.dataset,
+        dataset_bytes=sweep.dataset_bytes,
+        starts=lease.starts,
     )
 
 
-def unit_of(lease: LeaseRow) -> Unit:
+def unit_of(session: Session, lease: LeaseRow) -> Unit:
     header = UnitHeader(
         shape=lease.shape_row.shape,
         dataset=lease.shape_row.sweep.dataset,
         start_step=lease.start_step,
         target_step=lease.target_step,
+        marked=lease.marked,
     )
-    starts = {e.run_row.key: e.start_states for e in lease.manifest if e.start_states}
-    return Unit(header, [entry.run_row.run for entry in lease.manifest], starts)
-
-
-def _claim(lease: LeaseRow) -> None:
-    for run in extendable(lease):
-        if run.stage == Stage.WAITING:
-            run.stage, run.lease_id = Stage.RUNNING, lease.id
-
-
-def _hear(session: Session, host_id: int, pipelines: int, now: float) -> None:
-    session.execute(update(HostRow).filter_by(id=host_id).values(seen_at=now, pipelines=pipelines))
-
-
-def _steps(lease: LeaseRow) -> int:
-    return len(lease.manifest) * (lease.target_step - lease.start_step)
-
-
-def _start_files(lease: LeaseRow) -> set[str]:
-    return {entry.start_states for entry in lease.manifest if entry.start_states}
+    runs, starts = holding.runs_of(session, lease), dict(lease.manifest)
+    return Unit(
+        header, [run.run for run in runs], {r.key: starts[r.id] for r in runs if starts[r.id]}
+    )

@@ -1,33 +1,127 @@
-"""The queue of finished networks that the server has yet to score."""
+"""The workers' queues: runs to score, audits to judge, and work to undo."""
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
-from server_stub.storage.tables import RunRow, Stage
+from server_stub.ledger import chains, halving, tally, trust
+from server_stub.settings import Policy
+from server_stub.storage.tables import (
+    AuditRow,
+    LeaseRow,
+    RungRow,
+    RunRow,
+    SegmentRow,
+    Stage,
+    Verdict,
+)
+
+MOST_ATTEMPTS = 8  # after which a task is taken to be what kills its workers
 
 
-def unscored(session: Session, most: int) -> Sequence[RunRow]:
-    """Some runs of one shape."""
-    queue = select(RunRow).filter_by(stage=Stage.SCORING)
-    first = session.scalar(queue.limit(1))
-    if first is None:
+@dataclass(frozen=True)
+class Outcome:
+    states: str  # the head that was scored
+    figures: Mapping[str, float]  # by column
+    error: str | None = None
+    false_claim: str | None = None  # how the host's figure differs, if beyond doubt
+
+
+def anything_due(session: Session, now: float) -> tuple[bool, bool, bool]:
+    """Work to undo, audits and scoring. Asking needs no write lock."""
+    undo, audit, score = (
+        session.scalar(query.limit(1)) is not None
+        for query in (
+            select(LeaseRow.id).filter_by(verdict=Verdict.CONDEMNED),
+            select(AuditRow.id).where(AuditRow.stage == "ready", AuditRow.due_at <= now),
+            select(RunRow.id).where(RunRow.due_at <= now),
+        )
+    )
+    return undo, audit, score
+
+
+def undo_some(session: Session) -> None:
+    for lease in session.scalars(
+        select(LeaseRow).filter_by(verdict=Verdict.CONDEMNED).limit(4)
+    ).all():
+        chains.void(session, lease)
+
+
+def _claim(task: RunRow | AuditRow, now: float, policy: Policy) -> None:
+    task.due_at, task.attempts = now + policy.claim_seconds * 2**task.attempts, task.attempts + 1
+
+
+def claim_audit(session: Session, now: float, policy: Policy) -> AuditRow | None:
+    due = select(AuditRow).where(AuditRow.stage == "ready", AuditRow.due_at <= now)
+    if audit := session.scalar(due.order_by(AuditRow.due_at, AuditRow.id).limit(1)):
+        _claim(audit, now, policy)
+    return audit
+
+
+def claim_runs(session: Session, now: float, policy: Policy, most_bytes: int) -> Sequence[RunRow]:
+    """Some of one shape."""
+    due = select(RunRow).where(RunRow.due_at <= now).order_by(RunRow.due_at)
+    if (first := session.scalar(due.limit(1))) is None:
         return []
-    return session.scalars(queue.filter_by(shape_id=first.shape_id).limit(most)).all()
+    most = max(1, min(64, most_bytes // first.shape_row.run_bytes))
+    alike = select(RunRow).filter_by(shape_id=first.shape_id, stage=Stage.SCORING)
+    runs = session.scalars(alike.where(RunRow.due_at <= now).limit(most)).all()
+    for run in runs:
+        _claim(run, now, policy)
+    return runs
 
 
-def record(session: Session, run_id: int, figures: Mapping[str, float]) -> None:
-    """`figures` is keyed by column. Test data never decides a run's status."""
-    run = session.get_one(RunRow, run_id)
-    if run.stage == Stage.SCORING:
-        run.stage = Stage.DONE if math.isfinite(figures["val_loss"]) else Stage.DIVERGED
-        for column, figure in figures.items() if run.stage == Stage.DONE else ():
-            setattr(run, column, figure if math.isfinite(figure) else None)
+def record(session: Session, outcomes: Mapping[int, Outcome]) -> None:
+    """By run id. Test data never decides a run's status."""
+    runs = session.scalars(select(RunRow).where(RunRow.id.in_(outcomes)).order_by(RunRow.id)).all()
+    rungs = set()
+    for run in runs:
+        outcome = outcomes[run.id]
+        if run.stage != Stage.SCORING or run.head_states != outcome.states:
+            continue
+        if outcome.false_claim and _punish(session, run, outcomes):
+            continue
+        if epoch := _settle(session, run, outcome):
+            rungs.add(epoch)
+    for epoch in rungs:
+        halving.promote(session, runs[0].shape_row.sweep, epoch)
+    if runs:
+        halving.keep_going(session, runs[0].shape_row.sweep)
 
 
-def record_failure(session: Session, run_id: int, error: str) -> None:
-    run = session.get_one(RunRow, run_id)
-    if run.stage == Stage.SCORING:
-        run.stage, run.error = Stage.FAILED, error
+def _punish(session: Session, run: RunRow, outcomes: Mapping[int, Outcome]) -> bool:
+    """A trusted host's figure is simply replaced."""
+    last = select(SegmentRow.lease_id).filter_by(run_id=run.id, end_step=run.head_step)
+    lease = session.get_one(LeaseRow, session.scalars(last).one())
+    if lease.host.trusted:
+        return False
+    for run_id, _ in lease.manifest:
+        if run_id in outcomes and (claim := outcomes[run_id].false_claim):
+            trust.strike(session, lease.host, claim)
+    chains.void(session, lease)
+    return True
+
+
+def _settle(session: Session, run: RunRow, outcome: Outcome) -> int | None:
+    """Returns the rung at which it has stopped, if any."""
+    if outcome.error is not None:
+        run.error = outcome.error
+        tally.move(run, Stage.FAILED)
+        return None
+    if not math.isfinite(loss := outcome.figures["val_loss"]):
+        tally.move(run, Stage.DIVERGED)
+        return None
+    for column, figure in outcome.figures.items():
+        setattr(run, column, figure if math.isfinite(figure) else None)
+    if run.ending == "finished":
+        tally.move(run, Stage.DONE)
+        return None
+    tally.move(run, Stage.STOPPED)
+    epoch = run.head_step // run.shape_row.shape.epoch_steps
+    session.merge(
+        RungRow(run_id=run.id, epoch=epoch, sweep_id=run.sweep_id, loss=loss, promoted=False)
+    )
+    return epoch

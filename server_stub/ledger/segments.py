@@ -3,84 +3,85 @@
 That one rule covers going on at another host, hand-backs, late reports and duplicates.
 """
 
+import random
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from sqlalchemy import insert
 from sqlalchemy.orm import Session
 
-from server_stub.ledger import leases
-from server_stub.storage.tables import LeaseRow, RunRow, SegmentRow, Stage
-from workunits.errors import FormatError
-from workunits.formats.state import State, check_state
-from workunits.formats.unit import Unit
+from server_stub.ledger import audits, chains, failures, halving, holding, tally, trust
+from server_stub.settings import Policy
+from server_stub.storage.tables import LeaseRow, LeaseStage, RunRow, SegmentRow, Stage, Verdict
+from server_stub.validation import Segment
 from workunits.wire.messages import Fault, Receipt
-
-MAX_FAILURES = 3
 
 
 @dataclass(frozen=True)
-class Segment:
-    """Where a host says that it took one run, from its lease's start."""
+class Delivery:
+    """A report whose upload has been validated."""
 
-    end_step: int
-    states: str
-    diverged: bool = False
-    train_loss: float | None = None
-
-
-def validate(unit: Unit, states: Mapping[str, State], sha256: str) -> dict[str, Segment]:
-    """The segments in an upload, by run key. Raises `FormatError` if it isn't this unit's."""
-    header, keys, segments = unit.header, {run.key for run in unit.runs}, {}
-    for key, state in states.items():
-        if key not in keys or not header.start_step < state.step <= header.target_step:
-            raise FormatError(f"run {key!r:.40} at step {state.step} is no part of this lease")
-        check_state(state, header.shape)
-        epochs = state.step // header.shape.epoch_steps
-        if state.diverged:
-            segments[key] = Segment(state.step, sha256, diverged=True)
-        elif state.finite:  # or else it was handed back while diverging, and is done again
-            loss = float(state.curve[epochs - 1, 0]) if epochs else None
-            segments[key] = Segment(state.step, sha256, train_loss=loss)
-    return segments
+    states: str | None = None
+    segments: Mapping[str, Segment] = field(default_factory=dict)  # by run key
+    fault: Fault | None = None
 
 
 def report(
-    session: Session, lease: LeaseRow, segments: Mapping[str, Segment], fault: Fault | None
+    session: Session,
+    lease: LeaseRow,
+    given: Delivery,
+    now: float,
+    policy: Policy,
+    dice: random.Random,
 ) -> Receipt:
     """End a lease. Only its first report counts, and a repeat gets the same receipt."""
-    if lease.stage != "reported":
-        winners = [run for run in leases.extendable(lease) if run.key in segments]
-        for run in winners:
-            _extend(session, run, lease, segments[run.key])
-        untouched = leases.release(lease)
-        if fault is not None:
-            lease.fault = f"{fault.owner}: {fault.message}"
-            for run in untouched if fault.owner == "run" else ():
-                _blame(run, fault)
-        lease.stage, lease.accepted = "reported", len(winners)
-    return Receipt(accepted=lease.accepted)
+    if lease.stage != LeaseStage.REPORTED:
+        runs, host = holding.runs_of(session, lease), lease.host
+        winners = [run for run in holding.extendable(lease, runs) if run.key in given.segments]
+        winners = [] if host.blocked else winners
+        rivals = holding.holders(winners) - {lease.id}
+        doubtful = any(given.segments[run.key].ending == "diverged" for run in winners)
+        share = trust.audit_share(host) if lease.marked and winners else 0.0
+        audited = share > 0 and (doubtful or dice.random() < share)
+        with session.no_autoflush:
+            _extend(session, lease, winners, given, audited)
+            holding.release(session, lease, runs)
+        lease.stage, lease.accepted = LeaseStage.REPORTED, len(winners)
+        holding.close_if_empty(session, rivals)
+        if audited:
+            audits.begin(session, lease, winners, now + policy.proof_seconds, dice)
+        elif winners:
+            lease.verdict = Verdict.UNAUDITED
+            trust.reward(lease)
+        failures.note_outcome(session, lease, given.fault, empty=not given.segments, now=now)
+        halving.keep_going(session, lease.shape_row.sweep)
+    return audits.receipt(session, lease)
 
 
-def _extend(session: Session, run: RunRow, lease: LeaseRow, segment: Segment) -> None:
-    session.add(
-        SegmentRow(
-            run_id=run.id,
-            start_step=run.head_step,
-            end_step=segment.end_step,
-            lease_id=lease.id,
-            states=segment.states,
-        )
-    )
-    run.head_step, run.head_states = segment.end_step, segment.states
-    run.train_loss, run.lease_id, run.error = segment.train_loss, None, None
-    if segment.diverged:
-        run.stage = Stage.DIVERGED
-    else:
-        run.stage = Stage.SCORING if run.head_step == run.target_step else Stage.WAITING
-
-
-def _blame(run: RunRow, fault: Fault) -> None:
-    run.failures += 1
-    run.error = fault.message
-    if run.failures >= MAX_FAILURES:
-        run.stage = Stage.FAILED
+def _extend(
+    session: Session, lease: LeaseRow, runs: list[RunRow], given: Delivery, audited: bool
+) -> None:
+    if not runs:
+        return
+    shape, size, rows = lease.shape_row.shape, lease.uploads[str(given.states)], []
+    for run in runs:
+        segment = given.segments[run.key]
+        rows.append({"run_id": run.id, "end_step": segment.end_step})
+        with tally.changing(run):
+            run.head_step, run.head_states, run.head_bytes = segment.end_step, given.states, size
+            run.ending, run.curve, run.lease_id, run.twin_id = (
+                segment.ending,
+                segment.curve,
+                None,
+                None,
+            )
+            run.stage = Stage.AUDITING if audited else chains.next_stage(run)
+    shared = {
+        "start_step": lease.start_step,
+        "lease_id": lease.id,
+        "states": given.states,
+        "size": size,
+    }
+    session.connection().execute(insert(SegmentRow), [shared | row for row in rows])
+    before = shape.flop_until(lease.start_step)
+    lease.credit_flop = float(sum(shape.flop_until(run.head_step) - before for run in runs))

@@ -1,125 +1,155 @@
-"""Taking sweeps in, and telling how far they are."""
+"""Telling how far a sweep is, and changing its course."""
 
-from collections import Counter
-from collections.abc import Sequence
-from typing import cast
-
-from sqlalchemy import func, insert, select
+from sqlalchemy import delete, func, select, text, update
 from sqlalchemy.orm import Session
 
-from server_stub.errors import ConflictError, NotFoundError
-from server_stub.storage.tables import LeaseRow, RunRow, ShapeRow, Stage, SweepRow
+from server_stub.errors import NotFoundError
+from server_stub.ledger import chains, failures, halving, presence, tally
+from server_stub.storage.tables import (
+    AuditRow,
+    HostRow,
+    LeaseRow,
+    LeaseStage,
+    RungRow,
+    RunRow,
+    SegmentRow,
+    ShapeRow,
+    Stage,
+    SweepRow,
+    UploadRow,
+)
 from workunits.errors import suggest
-from workunits.spec.data import DatasetInfo
-from workunits.spec.expansion import PlannedRun
 from workunits.spec.sweep import SweepSpec
-from workunits.wire.messages import RunStatus, Submission, Submitted, SweepProgress
+from workunits.wire.messages import RunStatus, SweepProgress
+from workunits.wording import show_bytes
+
+_STATUS: dict[str, RunStatus] = {
+    Stage.WAITING: "waiting",
+    Stage.RUNNING: "running",
+    Stage.AUDITING: "running",
+    Stage.SCORING: "running",
+    Stage.DONE: "done",
+    Stage.DIVERGED: "diverged",
+    Stage.STOPPED: "stopped",
+    Stage.FAILED: "failed",
+}
 
 
-def register(
-    session: Session,
-    owner_id: int,
-    submission: Submission,
-    data: DatasetInfo,
-    test_data: DatasetInfo | None,
-    now: float,
-) -> SweepRow:
-    """The sweep's row: a new one, or the one that this submission repeats or widens."""
-    spec = submission.sweep
-    offered = SweepRow(
-        owner_id=owner_id,
-        name=spec.name,
-        spec=spec.model_dump(mode="json", exclude_defaults=True),
-        data=data.model_dump(mode="json"),
-        dataset=submission.dataset,
-        test_dataset=submission.test_dataset,
-        test_contents=test_data.contents if test_data else None,
-        created_at=now,
+def status_of(stage: str) -> RunStatus:
+    return _STATUS[stage]
+
+
+def owned(session: Session, owner_id: int) -> list[SweepRow]:
+    return list(
+        session.scalars(select(SweepRow).filter_by(owner_id=owner_id).order_by(SweepRow.id))
     )
-    sweep = session.scalar(select(SweepRow).filter_by(owner_id=owner_id, name=spec.name))
-    if sweep is None:
-        session.add(offered)
-        session.flush()
-        return offered
-    before, after = _fixed_parts(sweep), _fixed_parts(offered)
-    if changed := [part for part in before if before[part] != after[part]]:
-        raise ConflictError(
-            f"A sweep named '{spec.name}' exists, with other `{changed[0]}`. Only `parameters`, "
-            "`samples` and `seeds` can change. Give this sweep a new name."
-        )
-    sweep.spec = offered.spec
-    return sweep
-
-
-def _fixed_parts(sweep: SweepRow) -> dict[str, object]:
-    """Were these to change, the results could not tell the old runs from the new."""
-    spec = SweepSpec.model_validate(sweep.spec)
-    data = (sweep.data["contents"], sweep.test_contents)
-    return {"task": spec.task, "data": data, "model": spec.model, "training": spec.training}
-
-
-def add_runs(session: Session, sweep: SweepRow, planned: Sequence[PlannedRun]) -> Submitted:
-    """Add those of the runs that the sweep doesn't have."""
-    known = set(session.scalars(select(RunRow.key).filter_by(sweep_id=sweep.id)))
-    new = [plan for plan in planned if plan.run.key not in known]
-    shapes = {s.key: s for s in session.scalars(select(ShapeRow).filter_by(sweep_id=sweep.id))}
-    for shape in (plan.shape for plan in new):
-        if shape.key not in shapes:
-            spec, needs = shape.model_dump(mode="json"), " ".join(sorted(shape.features))
-            shapes[shape.key] = ShapeRow(sweep_id=sweep.id, key=shape.key, spec=spec, needs=needs)
-            session.add(shapes[shape.key])
-    session.flush()
-    rows = [
-        plan.run.model_dump()
-        | {
-            "sweep_id": sweep.id,
-            "shape_id": shapes[plan.shape.key].id,
-            "parameters": plan.parameters,
-            "target_step": plan.shape.steps,
-        }
-        for plan in new
-    ]
-    if rows:
-        session.execute(insert(RunRow), rows)
-    return Submitted(added=len(new), runs=len(known) + len(new))
 
 
 def find(session: Session, owner_id: int, name: str) -> SweepRow:
     sweep = session.scalar(select(SweepRow).filter_by(owner_id=owner_id, name=name))
     if sweep is None:
-        names = session.scalars(select(SweepRow.name).filter_by(owner_id=owner_id)).all()
+        names = [sweep.name for sweep in owned(session, owner_id)]
         remedy = suggest(name, names) if names else "Submit it first."
         raise NotFoundError(f"You have no sweep named '{name}'. {remedy}")
     return sweep
 
 
-def status_of(stage: str) -> RunStatus:
-    return "running" if stage == Stage.SCORING else cast(RunStatus, stage)
-
-
-def progress(session: Session, sweep: SweepRow) -> SweepProgress:
-    runs: Counter[RunStatus] = Counter()
-    steps = steps_done = 0
-    for stage, count, target, head in session.execute(
-        select(RunRow.stage, func.count(), func.sum(RunRow.target_step), func.sum(RunRow.head_step))
-        .filter_by(sweep_id=sweep.id)
-        .group_by(RunRow.stage)
-    ):
-        runs[status_of(stage)] += count
-        steps += int(target)
-        steps_done += int(head if stage in (Stage.WAITING, Stage.RUNNING) else target)
+def progress(session: Session, sweep: SweepRow, now: float) -> SweepProgress:
+    runs: dict[RunStatus, int] = {}
+    for stage, status in _STATUS.items():
+        if count := getattr(sweep, stage):
+            runs[status] = runs.get(status, 0) + count
     hosts, under_way = session.execute(
-        select(func.count(LeaseRow.host_id.distinct()), func.sum(LeaseRow.steps_done))
-        .join(ShapeRow)
-        .where(LeaseRow.stage == "open", ShapeRow.sweep_id == sweep.id)
+        select(func.count(LeaseRow.host_id.distinct()), func.sum(LeaseRow.steps_done)).filter_by(
+            sweep_id=sweep.id, stage=LeaseStage.OPEN
+        )
     ).one()
-    spec = SweepSpec.model_validate(sweep.spec)
+    notes, stuck = _why_waiting(session, sweep, now) if sweep.waiting else ([], False)
     return SweepProgress(
         name=sweep.name,
-        task=spec.task,
-        parameters=list(spec.parameters),
+        task=sweep.data["task"],
+        parameters=list(SweepSpec.model_validate(sweep.spec).parameters),
         runs=runs,
-        steps=steps,
-        steps_done=min(steps, steps_done + int(under_way or 0)),
+        steps=sweep.steps,
+        steps_done=min(sweep.steps, sweep.steps_done + int(under_way or 0)),
         hosts=hosts,
+        cancelled=sweep.cancelled,
+        error=sweep.error,
+        notes=[note[:2000] for note in notes],
+        stuck=stuck,
+    )
+
+
+def _why_waiting(session: Session, sweep: SweepRow, now: float) -> tuple[list[str], bool]:
+    present = (HostRow.seen_at > now - presence.PRESENT_SECONDS, HostRow.blocked.is_(None))
+    if sweep.tags:
+        hosts = session.execute(select(HostRow.memory_bytes, HostRow.tags).where(*present))
+        most = max((size for size, tags in hosts if set(sweep.tags) <= set(tags)), default=None)
+    else:
+        most = session.scalar(select(func.max(HostRow.memory_bytes)).where(*present))
+    if most is None:
+        tagged = f" with the tags {', '.join(sweep.tags)}" if sweep.tags else ""
+        return [f"No host{tagged} has been heard lately."], False
+    waiting = (ShapeRow.sweep_id == sweep.id, text("waiting > 0"))
+    count, needed = session.execute(
+        select(func.sum(ShapeRow.waiting), func.max(ShapeRow.run_bytes)).where(
+            *waiting, ShapeRow.run_bytes > most
+        )
+    ).one()
+    notes = []
+    if too_large := int(count or 0) if most else 0:
+        notes.append(
+            f"{too_large:,} runs wait for a device with {show_bytes(needed)} of memory to spare; "
+            f"the most on offer is {show_bytes(most)}. A smaller batch needs less."
+        )
+    failing = select(ShapeRow.error).where(*waiting, ShapeRow.error.is_not(None)).limit(1)
+    if error := session.scalar(failing):
+        notes.append(f"Some runs failed on one host, and wait for another: {error}")
+    return notes, too_large == sweep.unfinished
+
+
+def cancel(session: Session, sweep: SweepRow) -> None:
+    sweep.cancelled = True
+    failures.end_runs(session, sweep, Stage.STOPPED)
+
+
+def retry(session: Session, sweep: SweepRow) -> None:
+    """Reissue the runs that failed or were cancelled. Those that halving stopped stay so."""
+    sweep.cancelled, sweep.error = False, None
+    session.execute(update(ShapeRow).filter_by(sweep_id=sweep.id).values(failed_on=[], error=None))
+    own = RunRow.sweep_id == sweep.id
+    cut_short = RunRow.stage.in_([Stage.FAILED, Stage.STOPPED]) & RunRow.val_loss.is_(None)
+    for run in session.scalars(select(RunRow).where(own, cut_short, RunRow.head_step > 0)).all():
+        if run.stage == Stage.FAILED:  # Its last file may be what is at fault.
+            chains.rewind(session, run, run.head_step - 1)
+        else:
+            chains.reopen(session, run)
+    session.execute(
+        update(RunRow).where(own, cut_short).values(stage=Stage.WAITING, error=None),
+        execution_options={"synchronize_session": False},
+    )
+    tally.recount(session, sweep)
+    for epoch in session.scalars(
+        select(RungRow.epoch).filter_by(sweep_id=sweep.id).distinct()
+    ).all():
+        halving.promote(session, sweep, epoch)
+    halving.keep_going(session, sweep)
+
+
+def remove(session: Session, sweep: SweepRow) -> None:
+    """Its rows go now, and its files at the next pruning. Hosts keep their credit."""
+    runs, leases = (select(t.id).filter_by(sweep_id=sweep.id) for t in (RunRow, LeaseRow))
+    owner_id, files = sweep.owner_id, {sweep.dataset, sweep.test_dataset}
+    for removal in (
+        delete(AuditRow).where(AuditRow.lease_id.in_(leases)),
+        delete(SegmentRow).where(SegmentRow.run_id.in_(runs)),
+        *(delete(t).filter_by(sweep_id=sweep.id) for t in (RungRow, LeaseRow, RunRow, ShapeRow)),
+        delete(SweepRow).filter_by(id=sweep.id),
+    ):
+        session.execute(removal, execution_options={"synchronize_session": False})
+    files -= {
+        name for other in owned(session, owner_id) for name in (other.dataset, other.test_dataset)
+    }
+    session.execute(
+        delete(UploadRow).where(UploadRow.owner_id == owner_id, UploadRow.sha256.in_(files))
     )

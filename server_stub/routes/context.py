@@ -1,27 +1,21 @@
 """What routes depend on: the server's parts, and the caller."""
 
 import hashlib
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable
 from typing import Annotated
 
-from fastapi import Depends, Request, Response
+from fastapi import Depends, Path, Query, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from server_stub.errors import ForbiddenError
 from server_stub.ledger import access
-from server_stub.ledger.leases import LEASE_SECONDS
-from server_stub.storage import Storage
-from server_stub.storage.tables import AccountRow, HostRow
+from server_stub.settings import Server
+from workunits.spec.sweep import NAME_PATTERN
 from workunits.wire.messages import HASH_HEADER
 
-
-@dataclass(frozen=True)
-class Server:
-    storage: Storage
-    lease_seconds: float = LEASE_SECONDS
-    clock: Callable[[], float] = time.time
+Name = Annotated[str, Path(pattern=NAME_PATTERN)]
+Number = Annotated[int, Path(ge=0, le=2**62)]
+After = Annotated[int, Query(ge=0, le=2**62)]
 
 
 async def _server(request: Request) -> Server:
@@ -33,28 +27,31 @@ TheServer = Annotated[Server, Depends(_server)]
 _Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-def _caller(server: TheServer, bearer: _Bearer) -> AccountRow | HostRow:
+def _caller(server: TheServer, bearer: _Bearer) -> access.Caller:
     with server.storage.database.reading() as session:
         return access.identify(session, bearer.credentials if bearer else "")
 
 
-Caller = Annotated[AccountRow | HostRow, Depends(_caller)]
+Anyone = Annotated[access.Caller, Depends(_caller)]
 
 
-async def _host(caller: Caller) -> HostRow:
-    if not isinstance(caller, HostRow):
-        raise ForbiddenError("Only a host may do this. Use `mlcrunch join` to become one.")
-    return caller
+def _only(roles: set[str], refusal: str) -> Callable[..., Awaitable[access.Caller]]:
+    async def check(caller: Anyone) -> access.Caller:
+        if caller.role not in roles:
+            raise ForbiddenError(refusal)
+        return caller
+
+    return check
 
 
-async def _researcher(caller: Caller) -> AccountRow:
-    if not isinstance(caller, AccountRow):
-        raise ForbiddenError("This is a host's token. Ask the operator for a researcher's.")
-    return caller
-
-
-Host = Annotated[HostRow, Depends(_host)]
-Researcher = Annotated[AccountRow, Depends(_researcher)]
+Host = Annotated[
+    access.Caller, Depends(_only({"host"}, "Only a host may do this. Become one with `join`."))
+]
+Researcher = Annotated[
+    access.Caller,
+    Depends(_only({"researcher", "admin"}, "This is a host's token. Ask for a researcher's.")),
+]
+admins_only = Depends(_only({"admin"}, "Only an admin may do this. Use DIR/admin.token."))
 
 
 def small_file(content: bytes) -> Response:

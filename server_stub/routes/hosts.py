@@ -1,81 +1,99 @@
 """The routes that hosts use."""
 
-import math
-
 from fastapi import APIRouter, Response
 
-from server_stub.ledger import access, leases, segments
+from server_stub.errors import NotFoundError
+from server_stub.ledger import access, audits, heartbeats, holding, leases, segments
 from server_stub.routes.context import Host, TheServer, small_file
+from server_stub.storage.blobs import BlobStore
+from server_stub.storage.tables import HostRow, LeaseStage
+from server_stub.validation import validate
 from workunits.errors import FormatError
 from workunits.formats.state import read_states
-from workunits.formats.unit import encode_unit
-from workunits.wire.messages import (
-    Fault,
-    Grant,
-    Heartbeat,
-    HeartbeatReply,
-    Joined,
-    JoinRequest,
-    LeaseId,
-    LeaseRequest,
-    Receipt,
-    Report,
-)
+from workunits.formats.unit import Unit, encode_unit
+from workunits.wire import messages
+from workunits.wire.messages import Denial, Fault, Joined, LeaseId, LeaseReply, Receipt
 
 router = APIRouter(prefix="/v1", tags=["hosts"])
 
 
 @router.post("/hosts")
-def join(server: TheServer, request: JoinRequest) -> Joined:
+def join(server: TheServer, request: messages.JoinRequest) -> Joined:
     """Turn an invite into a host, which from now on presents the token that it chose."""
     with server.storage.database.writing() as session:
         return Joined(host=access.join(session, request, server.clock()).id)
 
 
-@router.put(
-    "/leases/{lease_id}",
-    response_model=Grant,
-    responses={204: {"description": "No work. Ask again after `Retry-After`."}},
-)
+@router.delete("/hosts/me")
+def leave(server: TheServer, host: Host) -> Joined:
+    """Give up every lease, and be counted on no longer. The host's credit stays."""
+    with server.storage.database.writing() as session:
+        holding.end_all(session, host.id)
+        row = session.get_one(HostRow, host.id)
+        row.pipelines, row.memory_bytes, row.devices = 0, 0, []
+    return Joined(host=host.id)
+
+
+@router.put("/leases/{lease_id}")
 def lease(
-    server: TheServer, host: Host, lease_id: LeaseId, request: LeaseRequest
-) -> Grant | Response:
+    server: TheServer, host: Host, lease_id: LeaseId, request: messages.LeaseRequest
+) -> LeaseReply:
     """Borrow a unit. The host picks the id, so that a repeat gets the same one."""
     with server.storage.database.writing() as session:
-        now = server.clock()
-        granted = leases.grant(session, host.id, lease_id, request, now, server.lease_seconds)
-        if granted is not None:
-            return leases.describe(granted)
-        seconds = leases.pace_seconds(session, now, server.lease_seconds)
-        return Response(status_code=204, headers={"Retry-After": str(math.ceil(seconds))})
+        given = leases.grant(session, host.id, lease_id, request, server.clock(), server.policy)
+        if isinstance(given, Denial):
+            return LeaseReply(denial=given)
+        return LeaseReply(grant=leases.describe(given, server.policy))
 
 
 @router.get("/leases/{lease_id}/unit", response_class=Response)
 def unit(server: TheServer, host: Host, lease_id: LeaseId) -> Response:
     """The lease's unit, as HDF5."""
     with server.storage.database.reading() as session:
-        manifest = leases.unit_of(leases.find(session, host.id, lease_id))
+        manifest = leases.unit_of(session, leases.find(session, host.id, lease_id))
     return small_file(encode_unit(manifest))
 
 
 @router.put("/leases/{lease_id}/report")
-def report(server: TheServer, host: Host, lease_id: LeaseId, given: Report) -> Receipt:
+def report(server: TheServer, host: Host, lease_id: LeaseId, given: messages.Report) -> Receipt:
     """End a lease, after uploading its states. An unsound upload counts as a hand-back."""
     with server.storage.database.reading() as session:
-        manifest = leases.unit_of(leases.find(session, host.id, lease_id))
-    offered, fault = {}, given.fault
-    if given.states is not None:
-        try:
-            states = read_states(server.storage.blobs.path(given.states))
-            offered = segments.validate(manifest, states, given.states)
-        except FormatError as error:
-            fault = Fault.of("host", error)
+        held = leases.find(session, host.id, lease_id)
+        if held.stage == LeaseStage.REPORTED:
+            return audits.receipt(session, held)
+        if given.states is not None and given.states not in held.uploads:
+            raise NotFoundError(f"Blob {given.states} was not uploaded for this lease.")
+        manifest = leases.unit_of(session, held)
+    delivery = _check(server.storage.blobs, manifest, given)
     with server.storage.database.writing() as session:
-        return segments.report(session, leases.find(session, host.id, lease_id), offered, fault)
+        held = leases.find(session, host.id, lease_id)
+        return segments.report(session, held, delivery, server.clock(), server.policy, server.dice)
+
+
+def _check(blobs: BlobStore, manifest: Unit, given: messages.Report) -> segments.Delivery:
+    if given.states is None:
+        return segments.Delivery(fault=given.fault)
+    try:
+        offered = validate(
+            manifest,
+            read_states(blobs.path(given.states)),
+            lambda key: read_states(blobs.path(manifest.starts[key]), [key])[key],
+        )
+    except (FormatError, NotFoundError) as error:
+        return segments.Delivery(fault=Fault.of("host", error))
+    return segments.Delivery(given.states, offered, given.fault)
+
+
+@router.put("/leases/{lease_id}/proof")
+def proof(server: TheServer, host: Host, lease_id: LeaseId, given: messages.Proof) -> Receipt:
+    """Answer an audit's challenges, after uploading the states that they ask for."""
+    with server.storage.database.writing() as session:
+        held = leases.find(session, host.id, lease_id)
+        return audits.take_proof(session, held, given, server.clock())
 
 
 @router.post("/heartbeat")
-def heartbeat(server: TheServer, host: Host, beat: Heartbeat) -> HeartbeatReply:
+def heartbeat(server: TheServer, host: Host, beat: messages.Heartbeat) -> messages.HeartbeatReply:
     """Tell the progress of every unit that the host holds."""
-    with server.storage.database.writing() as session:
-        return leases.heartbeat(session, host.id, beat, server.clock(), server.lease_seconds)
+    with server.storage.database.writing(durable=False) as session:
+        return heartbeats.heartbeat(session, host, beat, server.clock(), server.policy)

@@ -1,41 +1,90 @@
-"""The blob store: files in a folder, each named by its SHA-256 and never changed."""
+"""The blob store: files that are named by their SHA-256, and never changed."""
 
 import hashlib
-from collections.abc import Iterable
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from server_stub.errors import DamagedInTransitError, NotFoundError, TooLargeError
-from workunits.files import DRAFT_SUFFIX, drafting
+from server_stub.errors import NotFoundError
+from workunits.files import DRAFT_SUFFIX, draft_of, publish
 
 
-class BlobStore:
+class BlobStore(ABC):
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
+    @abstractmethod
     def path(self, sha256: str) -> Path:
-        """Where the blob can be read."""
-        path = self._place(sha256)
-        if not path.exists():
-            raise NotFoundError(f"There is no blob {sha256}. Upload it first.")
+        """Where the blob can be read on this machine. Raises `NotFoundError`."""
+
+    @abstractmethod
+    def keep(self, sha256: str, draft: Path) -> None:
+        """Store a draft durably. The caller has checked its hash."""
+
+    @abstractmethod
+    def listing(self) -> Iterator[tuple[str, int, float]]:
+        """Each blob's hash, size and time of writing."""
+
+    @abstractmethod
+    def remove(self, sha256: str) -> None: ...
+
+    def signed_url(self, sha256: str) -> str | None:
+        """Where a host can fetch it without troubling the server."""
+        return None
+
+    def check(self) -> None:
+        """Raise `InputError` if the store can't be used."""
+        self._folder.mkdir(exist_ok=True)
+
+    @contextmanager
+    def draft(self) -> Iterator[Path]:
+        self._folder.mkdir(exist_ok=True)
+        path = draft_of(self._folder / "blob")
+        try:
+            yield path
+        finally:
+            path.unlink(missing_ok=True)
+
+    def put(self, content: bytes) -> str:
+        sha256 = hashlib.sha256(content).hexdigest()
+        with self.draft() as draft:
+            draft.write_bytes(content)
+            self.keep(sha256, draft)
+        return sha256
+
+    def remove_drafts(self, older_than_seconds: float) -> None:
+        """Those that killed processes left behind."""
+        for draft in self._folder.glob(f".*{DRAFT_SUFFIX}"):
+            with suppress(FileNotFoundError):
+                if (
+                    not older_than_seconds
+                    or time.time() - draft.stat().st_mtime > older_than_seconds
+                ):
+                    draft.unlink()
+
+
+def missing(sha256: str) -> NotFoundError:
+    return NotFoundError(f"There is no blob {sha256}. Upload it first.")
+
+
+class FolderStore(BlobStore):
+    def path(self, sha256: str) -> Path:
+        if not (path := self._place(sha256)).exists():
+            raise missing(sha256)
         return path
 
-    def put(self, sha256: str, chunks: Iterable[bytes], max_bytes: int) -> None:
-        """Store a blob durably, provided that it has this hash."""
-        path = self._place(sha256)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        digest = hashlib.sha256()
-        with drafting(path) as draft, draft.open("wb") as file:
-            for chunk in chunks:
-                digest.update(chunk)
-                file.write(chunk)
-                if file.tell() > max_bytes:
-                    raise TooLargeError(f"This upload may hold {max_bytes:,} bytes at most.")
-            if digest.hexdigest() != sha256:
-                raise DamagedInTransitError("The upload does not match its hash. Send it again.")
+    def keep(self, sha256: str, draft: Path) -> None:
+        self._place(sha256).parent.mkdir(exist_ok=True)
+        publish(draft, self._place(sha256))
 
-    def remove_drafts(self) -> None:
-        for draft in self._folder.glob(f"*/.*{DRAFT_SUFFIX}"):
-            draft.unlink(missing_ok=True)
+    def listing(self) -> Iterator[tuple[str, int, float]]:
+        for path in self._folder.glob("??/[0-9a-f]*"):
+            yield path.name, (stat := path.stat()).st_size, stat.st_mtime
+
+    def remove(self, sha256: str) -> None:
+        self._place(sha256).unlink(missing_ok=True)
 
     def _place(self, sha256: str) -> Path:
         return self._folder / sha256[:2] / sha256

@@ -1,48 +1,114 @@
-"""The database, and its two kinds of transaction."""
+"""The database, and its two kinds of transaction.
+
+Writers go one at a time, on SQLite and PostgreSQL alike, whatever process they are in. So the
+ledger's rules need no thought about isolation, and hold on both.
+"""
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import URL, Connection, create_engine, event
+from filelock import FileLock
+from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy.exc import ArgumentError
 from sqlalchemy.orm import Session
+
+from workunits.errors import InputError
+
+_WRITERS_LOCK = 0x6D6C6372  # the key of PostgreSQL's advisory lock
+_POLL_SECONDS = 0.002
 
 
 class Database:
-    def __init__(self, path: Path) -> None:
-        url = URL.create("sqlite", database=str(path))
-        self.engine = create_engine(url, connect_args={"timeout": 120}, max_overflow=-1)
-        event.listen(self.engine, "connect", _configure)
-        event.listen(self.engine, "begin", _begin)
-        self._writer = self.engine.execution_options(writes=True)
-        # SQLite's own waiting polls, and starves some writers; this lock queues them instead.
-        self._write_lock = threading.Lock()
+    def __init__(self, url: str | None, sqlite_file: Path) -> None:
+        self.shared = url is not None
+        self.engine = _postgres(url) if url else _sqlite(sqlite_file)
+        self._writers = {
+            durable: self.engine.execution_options(writes=True, durable=durable)
+            for durable in (False, True)
+        }
+        # SQLite's own waiting backs off, and starves some writers; these locks queue them.
+        self._thread_lock = threading.Lock()
+        self._file_lock = None if url else FileLock(f"{sqlite_file}.lock", thread_local=False)
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
         """One consistent view, which neither waits for writers nor holds them up."""
-        with Session(self.engine) as session:
+        with Session(self.engine, autoflush=False) as session:
             yield session
 
     @contextmanager
-    def writing(self) -> Iterator[Session]:
-        """Alone among writers, and on the disk by the time that the block ends."""
-        with self._write_lock, Session(self._writer, expire_on_commit=False) as session:
-            yield session
-            session.commit()
+    def writing(self, *, durable: bool = True) -> Iterator[Session]:
+        """Alone among writers. If `durable`, it is on the disk by the time that the block ends."""
+        with self._thread_lock, self._among_processes():
+            with Session(self._writers[durable], expire_on_commit=False) as session:
+                yield session
+                session.commit()
+
+    def _among_processes(self) -> AbstractContextManager[Any]:
+        lock = self._file_lock
+        return nullcontext() if lock is None else lock.acquire(poll_interval=_POLL_SECONDS)
 
     def close(self) -> None:
         self.engine.dispose()
 
 
-def _configure(connection: Any, _record: object) -> None:
-    connection.isolation_level = None  # `_begin` starts transactions, not the driver
-    for pragma in ("journal_mode = WAL", "synchronous = FULL", "foreign_keys = ON"):
-        connection.execute(f"PRAGMA {pragma}")
+def _sqlite(path: Path) -> Engine:
+    url = URL.create("sqlite", database=str(path))
+    engine = create_engine(url, connect_args={"timeout": 120}, pool_size=16, max_overflow=-1)
+
+    @event.listens_for(engine, "connect")
+    def configure(connection: Any, _record: object) -> None:
+        connection.isolation_level = None  # `begin` starts transactions, not the driver
+        for pragma in ("journal_mode = WAL", "foreign_keys = ON", "journal_size_limit = 64000000"):
+            connection.execute(f"PRAGMA {pragma}")
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        options, driver = connection.get_execution_options(), _driver(connection)
+        if options.get("writes"):
+            driver.execute(f"PRAGMA synchronous = {'FULL' if options['durable'] else 'NORMAL'}")
+        driver.execute("BEGIN IMMEDIATE" if options.get("writes") else "BEGIN")
+
+    return engine
 
 
-def _begin(connection: Connection) -> None:
-    writes = connection.get_execution_options().get("writes")
-    connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
+def _driver(connection: Connection) -> Any:
+    return connection.connection.driver_connection
+
+
+def _postgres(given: str) -> Engine:
+    try:
+        url = make_url(given)
+        if url.drivername.split("+")[0] not in ("postgresql", "postgres"):
+            raise ArgumentError(url.drivername)
+        engine = create_engine(
+            url.set(drivername="postgresql+psycopg"),
+            pool_pre_ping=True,
+            pool_size=8,
+            max_overflow=-1,
+            connect_args={"connect_timeout": 10},
+        )
+    except (ArgumentError, ValueError):
+        raise InputError("Write --database as postgresql://USER:PASSWORD@HOST/NAME.") from None
+    except ImportError:
+        raise InputError(
+            "--database needs psycopg. Install mlcrunch with its `postgres` extra."
+        ) from None
+
+    @event.listens_for(engine, "begin")
+    def begin(connection: Connection) -> None:
+        options = connection.get_execution_options()
+        if not options.get("writes"):
+            connection.exec_driver_sql("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            return
+        # A frozen process must not hold the lock for ever.
+        connection.exec_driver_sql(
+            f"SELECT pg_advisory_xact_lock({_WRITERS_LOCK}),"
+            " set_config('idle_in_transaction_session_timeout', '60s', true)"
+            + ("" if options["durable"] else ", set_config('synchronous_commit', 'off', true)")
+        )
+
+    return engine

@@ -1,5 +1,6 @@
 """The schema. Times are seconds since 1970; files are named by their SHA-256."""
 
+import functools
 from enum import StrEnum
 from typing import Annotated, Any, ClassVar
 
@@ -13,6 +14,7 @@ from sqlalchemy import (
     Integer,
     MetaData,
     UniqueConstraint,
+    text,
 )
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column, relationship
 
@@ -21,6 +23,7 @@ from workunits.spec.shape import Run, Shape
 # Only an INTEGER key counts by itself on SQLite.
 Id = Annotated[int, mapped_column(BigInteger().with_variant(Integer, "sqlite"), primary_key=True)]
 Json = dict[str, Any]
+JsonList = list[Any]
 
 
 class Table(DeclarativeBase):
@@ -33,86 +36,214 @@ class Table(DeclarativeBase):
             "ix": "ix_%(table_name)s_%(column_0_N_name)s",
         }
     )
-    type_annotation_map: ClassVar = {Json: JSON, int: BigInteger, float: Double}
+    type_annotation_map: ClassVar = {Json: JSON, JsonList: JSON, int: BigInteger, float: Double}
 
 
 class Stage(StrEnum):
-    """Where a run stands. Researchers see `scoring` as `running`."""
+    """Where a run stands. Researchers see `auditing` and `scoring` as `running`."""
 
     WAITING = "waiting"
     RUNNING = "running"
+    AUDITING = "auditing"
     SCORING = "scoring"
     DONE = "done"
     DIVERGED = "diverged"
+    STOPPED = "stopped"
     FAILED = "failed"
+
+
+class LeaseStage(StrEnum):
+    OPEN = "open"
+    EXPIRED = "expired"  # it holds no run, but its work still counts if it comes first
+    REPORTED = "reported"
+
+
+class Verdict(StrEnum):
+    """On a reported lease's work."""
+
+    UNAUDITED = "unaudited"
+    PENDING = "pending"
+    PASSED = "passed"
+    CONDEMNED = "condemned"  # and yet to be undone
+    VOID = "void"
+
+
+def _where(condition: str) -> dict[str, Any]:
+    return {"sqlite_where": text(condition), "postgresql_where": text(condition)}
+
+
+class ProjectRow(Table):
+    """The one row. Its figures are refreshed every few seconds."""
+
+    __tablename__ = "project"
+
+    id: Mapped[Id]
+    pulse_at: Mapped[float]  # when a server was last known to be up
+    hosts: Mapped[int] = mapped_column(default=0)  # that have been heard lately
+    pipelines: Mapped[int] = mapped_column(default=0)
+    served_flop: Mapped[float] = mapped_column(
+        default=0.0
+    )  # where a newly active researcher starts
 
 
 class AccountRow(Table):
     __tablename__ = "accounts"
     __table_args__ = (CheckConstraint("role IN ('admin', 'researcher')", name="role"),)
+
     id: Mapped[Id]
     name: Mapped[str] = mapped_column(unique=True)
     role: Mapped[str]
-    token_hash: Mapped[str] = mapped_column(unique=True)
+    token_hash: Mapped[str | None] = mapped_column(unique=True)  # None once it is revoked
+    quota_bytes: Mapped[int | None]
+    served_flop: Mapped[float] = mapped_column(default=0.0)  # for fair shares
+    last_unit_flop: Mapped[float] = mapped_column(default=0.0)
+
+
+class UploadRow(Table):
+    """A researcher's dataset. No one may submit one that they haven't uploaded themselves."""
+
+    __tablename__ = "uploads"
+
+    owner_id: Mapped[int] = mapped_column(ForeignKey("accounts.id"), primary_key=True)
+    sha256: Mapped[str] = mapped_column(primary_key=True)
+    size: Mapped[int]
+    uploaded_at: Mapped[float]
 
 
 class InviteRow(Table):
     __tablename__ = "invites"
+
     id: Mapped[Id]
     name: Mapped[str] = mapped_column(unique=True)
-    code_hash: Mapped[str] = mapped_column(unique=True)
+    code_hash: Mapped[str | None] = mapped_column(unique=True)  # None once it is revoked
+    uses_left: Mapped[int | None]
+    expires_at: Mapped[float | None]
+    tags: Mapped[JsonList] = mapped_column(default=list)
+    trusted: Mapped[bool] = mapped_column(default=False)
 
 
 class HostRow(Table):
     __tablename__ = "hosts"
+
     id: Mapped[Id]
     name: Mapped[str]
     token_hash: Mapped[str] = mapped_column(unique=True)
+    page_hash: Mapped[str] = mapped_column(unique=True)
     invite_id: Mapped[int] = mapped_column(ForeignKey("invites.id"))
-    pipelines: Mapped[int] = mapped_column(default=1)
-    seen_at: Mapped[float] = mapped_column(index=True)
+    tags: Mapped[JsonList]
+    trusted: Mapped[bool]
+    blocked: Mapped[str | None]  # why
+
+    seen_at: Mapped[float]
+    pipelines: Mapped[int] = mapped_column(default=0)
+    memory_bytes: Mapped[int] = mapped_column(default=0)  # the most that it has lately offered
+    memory_at: Mapped[float] = mapped_column(default=0.0)
+    devices: Mapped[JsonList] = mapped_column(default=list, deferred=True)  # DeviceReport
+    utilization_factor: Mapped[float | None]
+
+    credit_flop: Mapped[float] = mapped_column(default=0.0)
+    quota: Mapped[int]  # of leases at once
+    quota_cut_at: Mapped[float] = mapped_column(default=0.0)
+    audits_passed: Mapped[int] = mapped_column(default=0)  # in a row
+    strikes: Mapped[float] = mapped_column(default=0.0)
+    # By sweep: how many of its units in a row came to nothing here, and when it may have another.
+    setbacks: Mapped[Json] = mapped_column(default=dict)
 
 
 class SweepRow(Table):
     __tablename__ = "sweeps"
-    __table_args__ = (UniqueConstraint("owner_id", "name"),)
+    __table_args__ = (
+        UniqueConstraint("owner_id", "name"),
+        Index("ix_sweeps_waiting", "id", **_where("waiting > 0")),
+    )
+
     id: Mapped[Id]
     owner_id: Mapped[int] = mapped_column(ForeignKey("accounts.id"))
     name: Mapped[str]
-    spec: Mapped[Json]  # SweepSpec
-    data: Mapped[Json]  # DatasetInfo
+    spec: Mapped[Json] = mapped_column(deferred=True)  # SweepSpec
+    data: Mapped[Json] = mapped_column(deferred=True)  # DatasetInfo
     dataset: Mapped[str]
+    dataset_bytes: Mapped[int]
     test_dataset: Mapped[str | None]
     test_contents: Mapped[str | None]
     created_at: Mapped[float]
+    priority: Mapped[int]
+    tags: Mapped[JsonList]
+    halving: Mapped[Json | None] = mapped_column(JSON(none_as_null=True))
+    result_bytes: Mapped[int] = mapped_column(default=0)  # set aside from its owner's quota
+    cancelled: Mapped[bool] = mapped_column(default=False)
+    error: Mapped[str | None]
+
+    # Its runs at each stage, and their steps, which `tally` keeps.
+    waiting: Mapped[int] = mapped_column(default=0)
+    running: Mapped[int] = mapped_column(default=0)
+    auditing: Mapped[int] = mapped_column(default=0)
+    scoring: Mapped[int] = mapped_column(default=0)
+    done: Mapped[int] = mapped_column(default=0)
+    diverged: Mapped[int] = mapped_column(default=0)
+    stopped: Mapped[int] = mapped_column(default=0)
+    failed: Mapped[int] = mapped_column(default=0)
+    steps: Mapped[int] = mapped_column(default=0)
+    steps_done: Mapped[int] = mapped_column(default=0)
+
+    owner: Mapped[AccountRow] = relationship()
+
+    @property
+    def unfinished(self) -> int:
+        return self.waiting + self.running + self.auditing + self.scoring
+
+    @property
+    def run_count(self) -> int:
+        return sum(getattr(self, stage) for stage in Stage)
+
+
+_parse_shape = functools.lru_cache(maxsize=256)(Shape.model_validate_json)
 
 
 class ShapeRow(Table):
     __tablename__ = "shapes"
-    __table_args__ = (UniqueConstraint("sweep_id", "key"),)
+    __table_args__ = (
+        UniqueConstraint("sweep_id", "key"),
+        Index("ix_shapes_waiting", "sweep_id", "id", **_where("waiting > 0")),
+    )
+
     id: Mapped[Id]
     sweep_id: Mapped[int] = mapped_column(ForeignKey("sweeps.id"))
-    key: Mapped[str] = mapped_column(index=True)
-    spec: Mapped[Json]
+    key: Mapped[str]
+    spec: Mapped[str]  # JSON
     needs: Mapped[str]  # `Shape.features`, sorted and joined by spaces
+    run_bytes: Mapped[int]
+    state_bytes: Mapped[int]
+    waiting: Mapped[int] = mapped_column(default=0)
+    # The hosts on which its runs have failed since any last got further, once for each failure.
+    failed_on: Mapped[JsonList] = mapped_column(default=list)
+    error: Mapped[str | None]
+
     sweep: Mapped[SweepRow] = relationship()
 
     @property
     def shape(self) -> Shape:
-        return Shape.model_validate(self.spec)
+        return _parse_shape(self.spec)
 
 
 class RunRow(Table):
+    """Keys are unique within a sweep, which `intake` sees to: an index on hashes would make a
+    large submission rewrite itself over and over.
+    """
+
     __tablename__ = "runs"
     __table_args__ = (
-        UniqueConstraint("sweep_id", "key"),
         CheckConstraint("(stage = 'running') = (lease_id IS NOT NULL)", name="leased_if_running"),
+        CheckConstraint("twin_id IS NULL OR lease_id IS NOT NULL", name="twin_of_a_lease"),
         CheckConstraint("(head_step = 0) = (head_states IS NULL)", name="head_has_a_state"),
-        CheckConstraint("head_step BETWEEN 0 AND target_step", name="head_within_target"),
-        Index(None, "stage", "shape_id", "head_step", "id"),
-        Index(None, "sweep_id", "stage"),
+        CheckConstraint("head_step >= 0 AND head_step <= target_step", name="head_within_target"),
+        CheckConstraint("(stage = 'scoring') = (due_at IS NOT NULL)", name="due_if_scoring"),
+        Index(None, "shape_id", "stage", "head_step", "id"),
         Index(None, "sweep_id", "id"),
+        Index(None, "due_at", **_where("due_at IS NOT NULL")),
+        Index(None, "sweep_id", "val_loss", **_where("val_loss IS NOT NULL")),
     )
+
     id: Mapped[Id]
     sweep_id: Mapped[int] = mapped_column(ForeignKey("sweeps.id"))
     shape_id: Mapped[int] = mapped_column(ForeignKey("shapes.id"))
@@ -120,19 +251,26 @@ class RunRow(Table):
     seed: Mapped[int]
     lr: Mapped[float]
     weight_decay: Mapped[float]
-    parameters: Mapped[Json]
-    stage: Mapped[str] = mapped_column(default=Stage.WAITING)
+    parameters: Mapped[Json] = mapped_column(deferred=True)
+
+    stage: Mapped[str] = mapped_column(server_default=Stage.WAITING.value)
     target_step: Mapped[int]
-    head_step: Mapped[int] = mapped_column(default=0)
+    head_step: Mapped[int] = mapped_column(server_default="0")
     head_states: Mapped[str | None]
-    lease_id: Mapped[str | None] = mapped_column(ForeignKey("leases.id"))
-    failures: Mapped[int] = mapped_column(default=0)
+    head_bytes: Mapped[int | None]  # of that file; None once it has been pruned
+    ending: Mapped[str | None]  # what its head is: diverged, finished, or None if it can go on
+    lease_id: Mapped[str | None]
+    twin_id: Mapped[str | None]  # a second lease on it, at a sweep's end
+    due_at: Mapped[float | None]  # when a worker may take it up
+    attempts: Mapped[int] = mapped_column(server_default="0")  # at scoring it
     error: Mapped[str | None]
-    train_loss: Mapped[float | None]
+
+    curve: Mapped[bytes | None] = mapped_column(deferred=True)  # float64 [epochs, 2]
     val_loss: Mapped[float | None]
     test_loss: Mapped[float | None]
     val_accuracy: Mapped[float | None]
     test_accuracy: Mapped[float | None]
+
     shape_row: Mapped[ShapeRow] = relationship()
 
     @property
@@ -142,29 +280,43 @@ class RunRow(Table):
 
 class LeaseRow(Table):
     __tablename__ = "leases"
-    __table_args__ = (Index(None, "stage", "deadline"), Index(None, "host_id", "stage"))
+    __table_args__ = (
+        Index(None, "stage", "deadline"),
+        Index(None, "stage", "twinned", "granted_at"),
+        Index(None, "host_id", "stage"),
+        Index(None, "sweep_id", "stage"),
+        Index(None, "verdict", "host_id"),
+    )
+
     id: Mapped[str] = mapped_column(primary_key=True)
     host_id: Mapped[int] = mapped_column(ForeignKey("hosts.id"))
+    sweep_id: Mapped[int] = mapped_column(ForeignKey("sweeps.id"))
     shape_id: Mapped[int] = mapped_column(ForeignKey("shapes.id"))
-    stage: Mapped[str]  # open, expired or reported
+    manifest: Mapped[JsonList]  # for each run: its id, and the file of the head that it had
+    starts: Mapped[Json]  # those files' sizes
     start_step: Mapped[int]
     target_step: Mapped[int]
-    steps_done: Mapped[int] = mapped_column(default=0)
+    marked: Mapped[bool]
+
+    stage: Mapped[str]
+    granted_at: Mapped[float]
     deadline: Mapped[float]
+    steps_done: Mapped[int] = mapped_column(default=0)
+    twinned: Mapped[bool] = mapped_column(default=False)  # it is a twin, or all its runs have one
+    uploads: Mapped[Json] = mapped_column(default=dict)  # sizes, by hash
+
     accepted: Mapped[int] = mapped_column(default=0)
     fault: Mapped[str | None]
+    verdict: Mapped[str | None]
+    credit_flop: Mapped[float] = mapped_column(default=0.0)
+    credited: Mapped[bool] = mapped_column(default=False)
+
+    host: Mapped[HostRow] = relationship()
     shape_row: Mapped[ShapeRow] = relationship()
-    manifest: Mapped[list["ManifestRow"]] = relationship(order_by="ManifestRow.run_id")
 
-
-class ManifestRow(Table):
-    """One run of a lease, and the head that the run had then."""
-
-    __tablename__ = "manifests"
-    lease_id: Mapped[str] = mapped_column(ForeignKey("leases.id"), primary_key=True)
-    run_id: Mapped[int] = mapped_column(ForeignKey("runs.id"), primary_key=True)
-    start_states: Mapped[str | None]
-    run_row: Mapped[RunRow] = relationship(lazy="joined", innerjoin=True)
+    @property
+    def steps(self) -> int:
+        return len(self.manifest) * (self.target_step - self.start_step)
 
 
 class SegmentRow(Table):
@@ -172,8 +324,43 @@ class SegmentRow(Table):
 
     __tablename__ = "segments"
     __table_args__ = (CheckConstraint("end_step > start_step", name="moves_forward"),)
+
     run_id: Mapped[int] = mapped_column(ForeignKey("runs.id"), primary_key=True)
     start_step: Mapped[int] = mapped_column(primary_key=True)
     end_step: Mapped[int]
-    lease_id: Mapped[str] = mapped_column(ForeignKey("leases.id"))
+    lease_id: Mapped[str]
     states: Mapped[str]
+    size: Mapped[int | None]  # of that file; None once it has been pruned
+
+
+class AuditRow(Table):
+    """One check of one run of a lease: a stretch to be replayed, or a claim of divergence."""
+
+    __tablename__ = "audits"
+    __table_args__ = (Index(None, "stage", "due_at"),)
+
+    id: Mapped[Id]
+    lease_id: Mapped[str] = mapped_column(ForeignKey("leases.id"), index=True)
+    run_id: Mapped[int]
+    run_key: Mapped[str]
+    kind: Mapped[str]  # stretch or divergence
+    start_step: Mapped[int]
+    end_step: Mapped[int]
+    states: Mapped[str]  # the report's
+    proof: Mapped[str | None]
+    stage: Mapped[str]  # asked or ready; then passed, mismatch or unproved
+    due_at: Mapped[float]  # the host's deadline, and then when a worker may take it up
+    attempts: Mapped[int] = mapped_column(default=0)
+
+
+class RungRow(Table):
+    """A run's validation loss at one rung of successive halving."""
+
+    __tablename__ = "rungs"
+    __table_args__ = (Index(None, "sweep_id", "epoch", "loss"),)
+
+    run_id: Mapped[int] = mapped_column(ForeignKey("runs.id"), primary_key=True)
+    epoch: Mapped[int] = mapped_column(primary_key=True)
+    sweep_id: Mapped[int]
+    loss: Mapped[float]
+    promoted: Mapped[bool] = mapped_column(default=False)

@@ -1,24 +1,22 @@
-"""The worker process, which `serve` starts and restarts."""
+"""A worker process, which `serve` starts and restarts."""
 
 import logging
 import sys
-import time
-from pathlib import Path
 
-from server_stub.storage import Storage
-from server_stub.worker.scorer import Scorer
+from workunits import priority
 from workunits.processes import die_with_parent
-
-_POLL_SECONDS = 0.2
 
 
 def main() -> None:
     die_with_parent()
+    priority.be_nice()  # Answering hosts comes first.
+    from server_stub.settings import Orders, Server
+    from server_stub.storage import Storage
+    from server_stub.worker.loop import work_for_ever
+
     logging.basicConfig(format="%(asctime)s worker: %(message)s")
-    scorer = Scorer(Storage(Path(sys.argv[1])))
-    while True:
-        if not scorer.score_some():
-            time.sleep(_POLL_SECONDS)
+    orders = Orders.model_validate_json(sys.stdin.readline())
+    work_for_ever(Server(Storage(orders.location), orders.policy))
 
 
 if __name__ == "__main__":

@@ -1,26 +1,25 @@
 """Scores finished networks. These figures, not a host's, are what the researcher sees."""
 
-import functools
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
-
-import numpy as np
+from dataclasses import dataclass, replace
 
 from server_stub.ledger import scores
-from server_stub.storage import Storage
-from workunits.engines import StackSetup, open_stack
-from workunits.errors import InputError
-from workunits.formats.dataset import Rows, read_dataset
-from workunits.formats.state import read_states
+from server_stub.settings import Server
+from server_stub.storage.blobs import BlobStore
+from server_stub.worker.files import load_dataset
+from workunits.formats.state import State, read_states
 from workunits.spec.data import Split
 from workunits.spec.shape import Run, Shape
-from workunits.training.scoring import score
+from workunits.training.agreement import nudged
+from workunits.training.choice import choose
+from workunits.training.scoring import Scores, score
+from workunits.wire.messages import printable
 
 log = logging.getLogger(__name__)
 
-_MOST_RUNS = 16
+_STACK_BYTES = 200_000_000
+_FIGURE_ERROR, _FIGURE_FLOOR = 0.02, 1e-5  # that a host's validation loss may be off by
 
 
 @dataclass(frozen=True)
@@ -28,66 +27,79 @@ class _Finished:
     id: int
     run: Run
     states: str
+    attempts: int
 
 
-class Scorer:
-    def __init__(self, storage: Storage) -> None:
-        self._storage = storage
+@dataclass(frozen=True)
+class _Batch:
+    blobs: BlobStore
+    shape: Shape
+    dataset: str
+    test_dataset: str | None
 
-    def score_some(self) -> bool:
-        """Score the next few runs, and say whether there were any."""
-        with self._storage.database.reading() as session:
-            rows = scores.unscored(session, _MOST_RUNS)
-            if not rows:
-                return False
-            shape, sweep = rows[0].shape_row.shape, rows[0].shape_row.sweep
-            files: dict[Split, str | None] = {
-                "validation": sweep.dataset,
-                "test": sweep.test_dataset,
-            }
-            finished = [_Finished(row.id, row.run, str(row.head_states)) for row in rows]
-        self._settle(shape, files, finished)
-        return True
 
-    def _settle(
-        self, shape: Shape, files: dict[Split, str | None], finished: Sequence[_Finished]
-    ) -> None:
-        try:
-            figures = self._figures(shape, files, finished)
-        except InputError as error:  # A missing or damaged file: trying again would not help.
-            if len(finished) > 1:
-                for one in finished:
-                    self._settle(shape, files, [one])
-                return
-            log.error("Run %s can't be scored: %s", finished[0].run.key, error)
-            with self._storage.database.writing() as session:
-                scores.record_failure(session, finished[0].id, f"It can't be scored: {error}")
+def score_some(server: Server) -> None:
+    with server.storage.database.writing(durable=False) as session:
+        if not (rows := scores.claim_runs(session, server.clock(), server.policy, _STACK_BYTES)):
             return
-        with self._storage.database.writing() as session:
-            for one, own in zip(finished, figures, strict=True):
-                scores.record(session, one.id, own)
-
-    def _figures(
-        self, shape: Shape, files: dict[Split, str | None], finished: Sequence[_Finished]
-    ) -> list[dict[str, float]]:
-        path = self._storage.blobs.path
-        weights = np.stack(
-            [read_states(path(one.states), [one.run.key])[one.run.key].weights for one in finished]
-        )
-        moments = np.zeros((len(weights), shape.moment_count, weights.shape[1]), np.float32)
-        runs = [one.run for one in finished]
-        stack = open_stack("stacked", StackSetup(shape, runs, weights, moments))
-        columns: dict[str, list[float]] = {}
-        for split, sha256 in files.items():
-            if sha256 is not None:
-                result = score(stack, shape, _rows(path(sha256), split))
-                prefix = "val" if split == "validation" else split
-                columns[f"{prefix}_loss"] = result.loss.tolist()
-                if result.accuracy is not None:
-                    columns[f"{prefix}_accuracy"] = result.accuracy.tolist()
-        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+        shape, sweep = rows[0].shape_row.shape, rows[0].shape_row.sweep
+        batch = _Batch(server.storage.blobs, shape, sweep.dataset, sweep.test_dataset)
+        finished = [_Finished(row.id, row.run, str(row.head_states), row.attempts) for row in rows]
+    outcomes = _outcomes(batch, finished)
+    with server.storage.database.writing() as session:
+        scores.record(session, outcomes)
 
 
-@functools.lru_cache(maxsize=2)
-def _rows(path: Path, split: Split) -> Rows:
-    return read_dataset(path, only=split).splits[split]
+def _outcomes(batch: _Batch, finished: Sequence[_Finished]) -> dict[int, scores.Outcome]:
+    try:
+        if max(one.attempts for one in finished) > scores.MOST_ATTEMPTS:
+            raise MemoryError("each worker that tried has died")
+        return _score(batch, finished)
+    except OSError:
+        raise  # The storage may be back in a moment.
+    except Exception as error:
+        if len(finished) > 1:
+            return {k: v for one in finished for k, v in _outcomes(batch, [one]).items()}
+        log.error("Run %s can't be scored: %r", finished[0].run.key, error)
+        problem = printable(f"It can't be scored: {error}"[:2000])
+        return {finished[0].id: scores.Outcome(finished[0].states, {}, problem)}
+
+
+def _score(batch: _Batch, finished: Sequence[_Finished]) -> dict[int, scores.Outcome]:
+    loaded: dict[str, State] = {}
+    for sha256 in {one.states for one in finished}:
+        keys = [one.run.key for one in finished if one.states == sha256]
+        loaded |= read_states(batch.blobs.path(sha256), keys)
+    runs, states = [one.run for one in finished], [loaded[one.run.key] for one in finished]
+    columns = {}
+    splits: dict[str, Split] = {"val": "validation", "test": "test"}
+    for prefix in ("val", "test") if batch.test_dataset else ("val",):
+        result = _measure(batch, runs, states, splits[prefix])
+        columns[f"{prefix}_loss"] = result.loss.tolist()
+        if result.accuracy is not None:
+            columns[f"{prefix}_accuracy"] = result.accuracy.tolist()
+    outcomes = {}
+    for index, one in enumerate(finished):
+        figures = {name: column[index] for name, column in columns.items()}
+        claim = _false_claim(batch, one.run, states[index], figures["val_loss"])
+        outcomes[one.id] = scores.Outcome(one.states, figures, false_claim=claim)
+    return outcomes
+
+
+def _measure(batch: _Batch, runs: Sequence[Run], states: Sequence[State], split: Split) -> Scores:
+    sha256 = str(batch.test_dataset) if split == "test" else batch.dataset
+    results = [replace(state, weights=state.result) for state in states]
+    stack = choose(batch.shape).open(batch.shape, runs, results)
+    return score(stack, batch.shape, load_dataset(batch.blobs, sha256, split).splits[split])
+
+
+def _false_claim(batch: _Batch, run: Run, state: State, loss: float) -> str | None:
+    """A network so touchy that a nudge moves its loss as far proves nothing against its host."""
+    losses = state.val_losses(batch.shape)
+    claimed = float(losses.min() if batch.shape.keeps_best else losses[-1])
+    if not (error := abs(claimed - loss)) > _FIGURE_ERROR * abs(loss) + _FIGURE_FLOOR:
+        return None
+    control = replace(state, weights=nudged(state.result), best=state.best[:0])
+    if not abs(_measure(batch, [run], [control], "validation").loss[0] - loss) < error / 100:
+        return None
+    return f"it reported a validation loss of {claimed:.4g} for weights whose loss is {loss:.4g}"

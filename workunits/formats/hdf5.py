@@ -13,7 +13,7 @@ from typing import IO, Any, TypeAlias
 import h5py
 from numpy.typing import DTypeLike
 
-from workunits.errors import FormatError, InputError
+from workunits.errors import FormatError
 from workunits.formats.header import HEADER_KEY, BodyT, Format
 
 File: TypeAlias = h5py.File
@@ -63,22 +63,6 @@ def offset_of(array: Array) -> int:
     return int(array.id.get_offset())
 
 
-def open_foreign(path: Path) -> File:
-    """Open a researcher's own file, on their own machine. Locking would fail on NFS."""
-    try:
-        return h5py.File(path, "r", locking=False)
-    except OSError as error:
-        if not h5py.is_hdf5(path):
-            raise InputError(f"{path} is not an HDF5 file. Save the data with h5py.") from None
-        raise InputError(f"{path} can't be opened: {error}. Fetch or save it again.") from None
-
-
 def find_array(file: File, name: str) -> Array | None:
     item = file.get(name) if name else None
     return item if isinstance(item, h5py.Dataset) else None
-
-
-def array_names(file: File) -> list[str]:
-    names: list[str] = []
-    file.visit(names.append)
-    return [name for name in names if find_array(file, name) is not None]

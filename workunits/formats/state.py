@@ -91,7 +91,9 @@ def starting_state(shape: Shape, seed: int) -> State:
     weights = 2 * randomness.uniform(randomness.stream(seed, purpose), count) - 1
     for tensor, span in shape.network.tensors.values():
         if tensor.start == "normal":  # by Box and Muller's transform
-            radii = randomness.uniform(randomness.stream(seed, purpose, 1 + span.start), tensor.size)
+            radii = randomness.uniform(
+                randomness.stream(seed, purpose, 1 + span.start), tensor.size
+            )
             weights[span] = np.sqrt(-2 * np.log(radii)) * np.cos(np.pi * weights[span])
         weights[span] = tensor.scale * (1 if tensor.start == "constant" else weights[span])
     moments = np.zeros((shape.moment_count, count), np.float32)

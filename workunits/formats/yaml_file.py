@@ -130,3 +130,11 @@ def _bare_scalar(text: str) -> Any:
 
 def _fold(path: KeyPath) -> KeyPath:
     return tuple(key.lower() if isinstance(key, str) else key for key in path)
+
+
+def flow(value: object) -> str:
+    """A value as one line of YAML."""
+    text = yaml.safe_dump(
+        [value], default_flow_style=True, sort_keys=False, width=10**9, allow_unicode=True
+    )
+    return str(text).strip()[1:-1]

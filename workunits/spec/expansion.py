@@ -3,6 +3,7 @@
 import itertools
 import math
 import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -36,30 +37,27 @@ class PlannedRun:
 
 def expand(sweep: SweepSpec, data: DatasetInfo) -> Iterator[PlannedRun]:
     """Every distinct run of a sweep. Raises `SettingError` on meeting one that can't be trained."""
-    seen: set[tuple[str, float, float]] = set()
-    for shape, training, values in _settings(sweep, data):
-        if (numbers := (shape.key, training.lr, training.decay)) not in seen:
-            seen.add(numbers)
-            for seed in range(sweep.seeds):
-                yield PlannedRun(shape, Run.of(shape, seed, training.lr, training.decay), values)
+    for shape, lr, decay, values in _settings(sweep, data):
+        for seed in range(sweep.seeds):
+            yield PlannedRun(shape, Run.of(shape, seed, lr, decay), values)
 
 
 def survey(sweep: SweepSpec, data: DatasetInfo) -> list[tuple[Shape, int]]:
     """Check the whole sweep without making its runs. Gives each shape, with how many it has."""
-    shapes: dict[str, Shape] = {}
-    numbers: dict[str, set[tuple[float, float]]] = {}
-    for shape, training, _ in _settings(sweep, data):
+    shapes, counts = {}, Counter[str]()
+    for shape, *_ in _settings(sweep, data):
         shapes[shape.key] = shape
-        numbers.setdefault(shape.key, set()).add((training.lr, training.decay))
-    return [(shape, len(numbers[key]) * sweep.seeds) for key, shape in shapes.items()]
+        counts[shape.key] += sweep.seeds
+    return [(shape, counts[key]) for key, shape in shapes.items()]
 
 
-def _settings(sweep: SweepSpec, data: DatasetInfo) -> Iterator[tuple[Shape, Training, Values]]:
+def _settings(sweep: SweepSpec, data: DatasetInfo) -> Iterator[tuple[Shape, float, float, Values]]:
+    """Each distinct shape, learning rate and weight decay."""
     _check_size(sweep)
-    used: set[str] = set()
     per_run = {key: v for key, v in sweep.training.items() if key.lower() in ("lr", "weight_decay")}
-    known: dict[str, tuple[Shape, Training]] = {}  # by the values of what a shape depends on
     shaping = _names_in([sweep.model, [v for k, v in sweep.training.items() if k not in per_run]])
+    known: dict[str, tuple[Shape, Training]] = {}  # by the values that a shape depends on
+    used, seen = set[str](), set[tuple[str, float, float]]()
     for values in _combinations(sweep):
         if (shared := repr([values.get(name) for name in shaping])) not in known:
             if len(known) >= MAX_SHAPES:
@@ -70,10 +68,24 @@ def _settings(sweep: SweepSpec, data: DatasetInfo) -> Iterator[tuple[Shape, Trai
                 training = parse(Training, _fill(sweep.training, values, used))
             known[shared] = build_shape(model, training, data), training
         shape, training = known[shared]
-        with under("training"):
-            own = parse(Training, _fill(per_run, values, used) | {"optimizer": training.optimizer})
-        yield shape, own, values
+        numbers = _numbers(training, per_run, values)
+        if (shape.key, *numbers) not in seen:
+            seen.add((shape.key, *numbers))
+            yield shape, *numbers, values
     _check_all_used(sweep, used, [shape for shape, _ in known.values()])
+
+
+def _numbers(first: Training, per_run: dict[str, Any], values: Values) -> tuple[float, float]:
+    """The learning rate and weight decay. A million plain ones needn't go through the schema."""
+    numbers = {"lr": first.lr, "weight_decay": first.decay}
+    for key, given in per_run.items():
+        if isinstance(given, str) and given.startswith("$"):
+            value = values[given[1:]]
+            if not (isinstance(value, float) and 0 < value <= 1):
+                with under("training"):
+                    value = getattr(parse(Training, {key: value}), key.lower())
+            numbers[key.lower()] = value
+    return numbers["lr"], numbers["weight_decay"]
 
 
 def _names_in(template: Any) -> list[str]:
@@ -137,5 +149,3 @@ def _fill(template: Any, values: Values, used: set[str]) -> Any:
         with under(key):
             filled[str(_fill(key, values, used))] = _fill(value, values, used)
     return filled if isinstance(template, Mapping) else list(filled.values())
-
-

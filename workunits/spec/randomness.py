@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 IntegersT = TypeVar("IntegersT", bound=Any)
 RANGE = 2**32
+SORTED_COUNT = 2**21  # the most rows that are shuffled by sorting
 
 
 class Purpose(IntEnum):
@@ -53,6 +54,23 @@ def uniform(key: int, count: int) -> NDArray[np.float64]:
 def permutation(key: int, count: int) -> NDArray[np.int64]:
     """A shuffle of range(count). A stream never repeats, so every sort gives the same one."""
     return np.argsort(draw(key, np.arange(count, dtype=np.uint32))).astype(np.int64, copy=False)
+
+
+def permutation_part(key: int, count: int, start: int, stop: int) -> NDArray[np.int64]:
+    """A slice of a shuffle of range(count) that is never held whole, for over `SORTED_COUNT`.
+
+    It is a Feistel network, applied again to whatever lands outside the range.
+    """
+    bits = -(-(count - 1).bit_length() // 2)
+    mask, values = (1 << bits) - 1, np.arange(start, min(stop, count), dtype=np.int64)
+    outside = np.ones(len(values), bool)
+    while outside.any():
+        left, right = values[outside] >> bits, values[outside] & mask
+        for turn in range(4):
+            left, right = right, left ^ (draw(mix(key ^ turn), right) & mask)
+        values[outside] = left << bits | right
+        outside = values >= count
+    return values
 
 
 def dropout_stream(seed: IntegersT, position: int, step: Any) -> IntegersT:

@@ -37,10 +37,12 @@ FEATURES = frozenset(
 )
 
 
+_canonical = json.JSONEncoder(sort_keys=True, separators=(",", ":")).encode
+
+
 def digest(value: object) -> str:
     """A short key for a JSON value."""
-    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return hashlib.sha256(_canonical(value).encode()).hexdigest()[:16]
 
 
 class Shape(Schema):
@@ -123,7 +125,12 @@ class Shape(Schema):
     def run_bytes(self) -> int:
         """About the memory that one run takes while it trains."""
         floats = 3 * self.batch_rows * self.network.row_floats + 8 * self.network.weight_count
-        return 4 * floats + 16 * (self.rows + self.epochs)
+        return 4 * floats + 16 * (min(self.rows, 2**21) + self.epochs)
+
+    @property
+    def result_bytes(self) -> int:
+        """What one finished run leaves on the server."""
+        return self.state_bytes - 4 * self.network.weight_count * self.moment_count
 
     @property
     def state_bytes(self) -> int:

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, Field, JsonValue, model_validator
 
 from workunits.errors import SettingError
-from workunits.spec.schema import Count, FileVersion, Number, Schema
 from workunits.spec.schedule import Schedule
+from workunits.spec.schema import Count, FileVersion, Number, Schema
 from workunits.spec.shape import Loss, Optimizer
 
 NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
@@ -19,10 +19,10 @@ ACCURACY_COLUMNS = ("val_accuracy", "test_accuracy")
 _COLUMNS = {*LEADING_COLUMNS, *FIGURE_COLUMNS, *ACCURACY_COLUMNS, "error"}
 
 
-def _sweep_name(name: str) -> str:
+def check_name(name: str) -> str:
     if not re.fullmatch(NAME_PATTERN, name):
         raise ValueError(
-            f"'{name}' can't name a sweep. Use up to 100 letters, digits, '.', '_' and '-', "
+            f"'{name}' can't be a name. Use up to 100 letters, digits, '.', '_' and '-', "
             "starting with a letter or a digit."
         )
     return name
@@ -117,7 +117,9 @@ class Halving(Schema):
 
 def _switch(given: object) -> object:
     word = str(given).lower()
-    return {} if word in ("true", "yes", "on") else None if word in ("false", "no", "off") else given
+    return (
+        {} if word in ("true", "yes", "on") else None if word in ("false", "no", "off") else given
+    )
 
 
 def _how_many(given: object) -> object:
@@ -134,7 +136,7 @@ Tags = Annotated[list[Annotated[str, Field(pattern=NAME_PATTERN)]], BeforeValida
 
 class SweepSpec(Schema):
     version: FileVersion = 1
-    name: Annotated[str, AfterValidator(_sweep_name)]
+    name: Annotated[str, AfterValidator(check_name)]
     task: Literal["classification", "regression"]
     model: list[Any] = Field(min_length=1, max_length=1000)
     training: dict[str, Any] = Field(default_factory=dict)

@@ -26,7 +26,9 @@ def candidates(shape: Shape, device: str) -> Iterator[Method]:
     aids: list[tuple[Aid, ...]] = [()]
     if device != "cpu":
         recurrent = shape.network.kinds & {"gru", "lstm"}
-        aids = [("graphs", "cudnn"), ("cudnn",), ("graphs",), ()] if recurrent else [("graphs",), ()]
+        aids = (
+            [("graphs", "cudnn"), ("cudnn",), ("graphs",), ()] if recurrent else [("graphs",), ()]
+        )
     yield from (Method(engine="stacked", aids=own, device=device) for own in aids)
 
 
@@ -61,4 +63,6 @@ def choose(
 
 def _most_runs(shape: Shape, method: Method) -> int:
     most = _STACK_BYTES[method.device] // shape.run_bytes
-    return max(1, min(most, int(_CPU_STEP_FLOP / shape.step_flop)) if method.device == "cpu" else most)
+    return max(
+        1, min(most, int(_CPU_STEP_FLOP / shape.step_flop)) if method.device == "cpu" else most
+    )

@@ -16,6 +16,7 @@ from workunits.training.method import Method
 from workunits.training.scoring import score
 
 _WINDOW_BYTES = 32_000_000  # of rows, read from their file for one stretch
+_INDEX_BYTES = 200  # that finding one of them takes meanwhile
 
 
 def batch_order(shape: Shape, seed: int, epoch: int) -> NDArray[np.int64]:
@@ -35,6 +36,7 @@ class Cohort:
         method: Method,
         *,
         marked: bool = False,
+        validated: bool = True,
     ) -> None:
         self.runs, self.step = runs, states[0].step
         self.stack = method.open(shape, runs, states)
@@ -45,6 +47,7 @@ class Cohort:
         self._marks = [state.marks.tolist() for state in states]
         self._legs = [state.legs for state in states]
         self._order: NDArray[np.int64] | None = None  # [runs, rows], for the epoch under way
+        self._validated = validated
         self._diverged = [False] * len(runs)
         self.any_ended = False  # by diverging or stopping early; judged at each epoch's end
 
@@ -56,10 +59,8 @@ class Cohort:
         """Take up to `most_steps`, but none past the epoch's end or a mark. Returns how many."""
         shape = self._shape
         epoch, batch = divmod(self.step, shape.epoch_steps)
-        if self._order is None:
-            self._order = np.stack([batch_order(shape, run.seed, epoch) for run in self.runs])
         end = batch + min(most_steps, self._steps_possible())
-        order = self._order[:, batch * shape.batch_size : end * shape.batch_size]
+        order = self._rows_between(epoch, batch * shape.batch_size, end * shape.batch_size)
         losses = self.stack.advance(self._dataset.splits["train"], order, self.step)
         self.step += losses.shape[1]
 
@@ -75,18 +76,30 @@ class Cohort:
             self._end_epoch(epoch)
         return int(losses.shape[1])
 
+    def _rows_between(self, epoch: int, start: int, stop: int) -> NDArray[np.int64]:
+        if (rows := self._shape.rows) > randomness.SORTED_COUNT:
+            keys = (
+                randomness.stream(run.seed, randomness.Purpose.ORDER, epoch) for run in self.runs
+            )
+            return np.stack([randomness.permutation_part(key, rows, start, stop) for key in keys])
+        if self._order is None:
+            self._order = np.stack([batch_order(self._shape, run.seed, epoch) for run in self.runs])
+        return self._order[:, start:stop]
+
     def _steps_possible(self) -> int:
         shape, rows = self._shape, self._dataset.splits["train"]
         steps = marks.next_mark(shape, self.step) - self.step if self._marked else shape.epoch_steps
         if isinstance(rows, StoredRows):
-            step_bytes = len(self.runs) * shape.batch_rows * rows.row_bytes
+            step_bytes = len(self.runs) * shape.batch_rows * (rows.row_bytes + _INDEX_BYTES)
             steps = min(steps, max(1, _WINDOW_BYTES // step_bytes))
         return steps
 
     def _end_epoch(self, epoch: int) -> None:
         shape, validation = self._shape, self._dataset.splits["validation"]
-        self._curves[:, epoch, 1] = score(self.stack, shape, validation).loss
         self._order = None
+        if not self._validated:  # A replay wants only the weights.
+            return
+        self._curves[:, epoch, 1] = score(self.stack, shape, validation).loss
         for index, weights in enumerate(self.stack.export()[0]):
             figures, losses = self._curves[index, epoch], self._curves[index, : epoch + 1, 1]
             self._diverged[index] = not (np.isfinite(figures).all() and np.isfinite(weights).all())

@@ -34,7 +34,8 @@ def retrace(
         if state.step >= max(wanted):
             break
         method = Method(engine=leg.engine, aids=leg.aids, device=device)
-        cohort = Cohort(shape, [run] * leg.width, [state] * leg.width, dataset, method)
+        copies = [run] * leg.width, [state] * leg.width
+        cohort = Cohort(shape, *copies, dataset, method, validated=False)
         end = min(leg.until, max(wanted))
         for stop in sorted({end, *(step for step in wanted if state.step < step < end)}):
             while cohort.step < stop:

@@ -10,7 +10,14 @@ from pathlib import Path
 from workunits.errors import FormatError
 from workunits.files import write_whole
 from workunits.formats.dataset import Dataset
-from workunits.formats.state import NO_MARKS, State, check_state, encode_states, read_states, starting_state
+from workunits.formats.state import (
+    NO_MARKS,
+    State,
+    check_state,
+    encode_states,
+    read_states,
+    starting_state,
+)
 from workunits.formats.unit import Unit
 from workunits.spec.shape import Run
 from workunits.training.cohort import Cohort

@@ -46,7 +46,9 @@ def cut_down(shape: Shape) -> Shape:
         dims = (min(network.input[0], _MOST_TIME_STEPS), *network.input[1:])
         network = Network(input=dims, layers=network.layers)
     sizes = {"batch_size": batch_size, "rows": _STEPS * batch_size - 1}
-    return Shape(**{name: getattr(shape, name) for name in Shape.model_fields} | sizes | {"network": network})
+    return Shape(
+        **{name: getattr(shape, name) for name in Shape.model_fields} | sizes | {"network": network}
+    )
 
 
 def random_rows(shape: Shape) -> Rows:

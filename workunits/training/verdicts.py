@@ -59,9 +59,10 @@ def _recall(path: Path) -> Verdict | None:
 
 
 def hold_trial(trial: Trial, waiting: Waiting = lambda: None) -> Verdict:
-    with tempfile.TemporaryFile(dir=cache_folder()) as given, tempfile.TemporaryFile(
-        dir=cache_folder()
-    ) as said:
+    with (
+        tempfile.TemporaryFile(dir=cache_folder()) as given,
+        tempfile.TemporaryFile(dir=cache_folder()) as said,
+    ):
         given.write(trial.model_dump_json().encode())
         given.seek(0)
         child = start_child("workunits.training.trial", stdin=given, stdout=said, stderr=said)
@@ -93,4 +94,6 @@ def _read_verdict(status: int | None, lines: list[str]) -> Verdict:
     for line in lines if status == 0 else ():
         with suppress(ValidationError):  # Libraries print too.
             return Verdict.model_validate_json(line)
-    return Verdict(problem=f"its trial {describe_exit(status)}. {''.join(lines[-1:])[:300]}".strip())
+    return Verdict(
+        problem=f"its trial {describe_exit(status)}. {''.join(lines[-1:])[:300]}".strip()
+    )

@@ -3,8 +3,8 @@
 from workunits.engines import Stack
 from workunits.formats.state import starting_state
 from workunits.spec.layers import Dims, parse_layer
-from workunits.spec.shape import USUAL_LOSS, Run, Shape, Task
 from workunits.spec.network import Network
+from workunits.spec.shape import USUAL_LOSS, Run, Shape, Task
 from workunits.training.method import Method
 
 LR = 1e-3
@@ -43,7 +43,9 @@ _CNN = [{"conv2d": 4}, "batchnorm", "relu", {"maxpool2d": 2}, "flatten", {"dropo
 # One for each way of computing, for `mlcrunch doctor`.
 CHECKS = {
     "dense": WORKLOADS["usps"],
-    "recurrent": _shape([{"gru": 8}, {"lstm": 8}, "last", {"linear": 2}], (16, 4), "regression", 32, 256),
+    "recurrent": _shape(
+        [{"gru": 8}, {"lstm": 8}, "last", {"linear": 2}], (16, 4), "regression", 32, 256
+    ),
     "convolutional": _shape([*_CNN, {"linear": 10}], (1, 12, 12), "classification", 32, 256),
 }
 

@@ -20,7 +20,9 @@ def split_address(address: str) -> tuple[str, str | None]:
         raise InputError(f"'{address}' is not a server's address. Write it as http://HOST:PORT.")
     pin = _PIN.fullmatch(parts.fragment.lower())
     if parts.fragment and not (pin and parts.scheme == "https"):
-        raise InputError(f"The fingerprint in '{address}' is damaged. Copy the whole address again.")
+        raise InputError(
+            f"The fingerprint in '{address}' is damaged. Copy the whole address again."
+        )
     return parts._replace(fragment="").geturl().rstrip("/"), pin[1] if pin else None
 
 

@@ -191,6 +191,7 @@ class SweepProgress(Message):
     cancelled: bool = False
     error: Sentence | None = None  # why the server stopped it
     notes: list[Sentence] = Field(default_factory=list)  # why runs are waiting
+    stuck: bool = False  # all that is left needs more memory than any host offers
 
     @property
     def unfinished(self) -> int:
@@ -205,6 +206,7 @@ class RunResult(Message):
     """One run. The validation and test figures are the server's own."""
 
     run: Key
+    number: Tally = 0  # the server's own, by which its weights are fetched
     status: RunStatus
     seed: int
     parameters: dict[str, JsonValue]

@@ -17,14 +17,24 @@ def alembic_config(connection: Connection) -> Config:
     return config
 
 
-def upgrade(connection: Connection) -> None:
-    """Bring the schema up to date, within the caller's transaction."""
-    config = alembic_config(connection)
-    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
+def _revision(connection: Connection) -> tuple[str | None, str | None]:
+    """The database's, and the newest."""
+    scripts = ScriptDirectory.from_config(alembic_config(connection))
     current = MigrationContext.configure(connection).get_current_revision()
-    if current is not None and current not in known:
+    if current is not None and current not in {s.revision for s in scripts.walk_revisions()}:
         raise InputError(
             f"The database is at revision {current}, which a newer mlcrunch wrote. "
             "Upgrade mlcrunch."
         )
-    command.upgrade(config, "head")
+    return current, scripts.get_current_head()
+
+
+def upgrade(connection: Connection) -> None:
+    """Bring the schema up to date, within the caller's transaction."""
+    if len(set(_revision(connection))) > 1:
+        command.upgrade(alembic_config(connection), "head")
+
+
+def require_current(connection: Connection) -> None:
+    if len(set(_revision(connection))) > 1:
+        raise InputError("The database is empty or older. Start `mlcrunch serve` on it first.")

@@ -33,7 +33,9 @@ class Replayed:
             return self._on_side_stream(step)
         if self._output is None:
             self._graph.reset()
-            with torch.cuda.graph(self._graph, stream=self._stream):  # It records, and runs nothing.
+            with torch.cuda.graph(
+                self._graph, stream=self._stream
+            ):  # It records, and runs nothing.
                 self._output = step(*self._inputs)
         self._graph.replay()
         return self._output.clone()

@@ -24,7 +24,9 @@ def convolve(layer: layers.Convolution, x: Tensor, weight: Tensor, bias: Tensor)
     """Each run is one group of a grouped convolution."""
     runs, apply = len(x), functional.conv1d if layer.kind == "conv1d" else functional.conv2d
     side_by_side = x.transpose(0, 1).flatten(1, 2)
-    y = apply(side_by_side, weight.flatten(0, 1), bias.flatten(), layer.stride, layer.margin, 1, runs)
+    y = apply(
+        side_by_side, weight.flatten(0, 1), bias.flatten(), layer.stride, layer.margin, 1, runs
+    )
     return y.unflatten(1, (runs, -1)).transpose(0, 1)
 
 

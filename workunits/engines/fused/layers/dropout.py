@@ -10,8 +10,8 @@ from numba.extending import register_jitable
 from workunits.engines.fused.records import Layer, Plan, Slab
 from workunits.engines.fused.vector import WIDTH, scalars
 from workunits.spec import layers, randomness
-from workunits.spec.randomness import draw, dropout_stream, dropout_threshold
 from workunits.spec.network import Placed
+from workunits.spec.randomness import draw, dropout_stream, dropout_threshold
 
 for _function in (randomness.mix, randomness.stream, draw, dropout_stream, dropout_threshold):
     register_jitable(_function)

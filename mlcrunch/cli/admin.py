@@ -1,0 +1,300 @@
+"""Commands for a server's admin."""
+
+import secrets
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
+
+import click
+
+from mlcrunch.cli import options
+from workunits.errors import InputError
+from workunits.wording import show_bytes, show_flop, show_seconds
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+    from server_stub.storage import Storage
+
+T = TypeVar("T")
+ReplyT = TypeVar("ReplyT", bound="BaseModel")
+
+_tags = click.option("--tag", "tags", multiple=True, help="It may be repeated.")
+
+
+@click.group()
+def admin() -> None:
+    """Manage a server's invites, accounts, hosts and files."""
+
+
+def _call(
+    server: str,
+    token: str,
+    method: str,
+    path: str,
+    reply: type[ReplyT],
+    body: "BaseModel | None" = None,
+) -> ReplyT:
+    from workunits.wire.transport import Transport
+
+    return Transport(server, token, patience_seconds=5).call(
+        method, f"/v1/admin/{path}", reply, body
+    )
+
+
+def _typed(flag: str, read: Callable[[str], T], given: str | None) -> T | None:
+    try:
+        return None if given is None else read(given)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}") from None
+
+
+def _name(context: click.Context, parameter: click.Parameter, name: str | None) -> str:
+    from workunits.spec.sweep import check_name
+
+    return str(_typed("NAME", check_name, name or f"invite-{secrets.token_hex(3)}"))
+
+
+@admin.command()
+@click.argument("name", required=False, callback=_name)
+@click.option("--uses", type=click.IntRange(1), help="How many hosts may join.  [default: any]")
+@click.option("--expires", metavar="TIME", help="Such as 12h or 7d.  [default: never]")
+@click.option("--trusted", is_flag=True, help="Its hosts skip audits.")
+@click.option("--open", "is_open", is_flag=True, help="Let anyone join, with no code.")
+@_tags
+@options.connection
+def invite(
+    name: str,
+    uses: int | None,
+    expires: str | None,
+    trusted: bool,
+    is_open: bool,
+    tags: tuple[str, ...],
+    server: str,
+    token: str,
+) -> None:
+    """Make an invite, or replace one, and print the line to hand out."""
+    from client.preferences.values import duration_seconds
+    from workunits.spec.schema import parse
+    from workunits.wire import admin as wire
+
+    code, seconds = (
+        None if is_open else secrets.token_hex(20),
+        _typed("--expires", duration_seconds, expires),
+    )
+    terms = {"code": code, "uses": uses, "seconds": seconds, "tags": tags, "trusted": trusted}
+    _call(server, token, "PUT", f"invites/{name}", wire.Invite, parse(wire.InviteTerms, terms))
+    click.echo(f"Invite {name}:\n  mlcrunch join {server}{f' --invite {code}' if code else ''}")
+
+
+@admin.command()
+@options.as_json
+@options.connection
+def invites(as_json: bool, server: str, token: str) -> None:
+    """List the invites."""
+    from mlcrunch.cli.printing import print_json, print_table
+    from workunits.wire import admin as wire
+
+    listed = _call(server, token, "GET", "invites", wire.Invites).invites
+    if as_json:
+        return print_json(listed)
+    rows = (
+        [
+            one.name,
+            ("open" if one.open else "valid") if one.valid else "ended",
+            one.uses_left,
+            one.expires_at and time.strftime("%Y-%m-%d %H:%M", time.localtime(one.expires_at)),
+            " ".join(["(trusted)"] * one.trusted + one.tags),
+        ]
+        for one in listed
+    )
+    return print_table(["name", "state", "uses left", "expires", "tags"], rows)
+
+
+@admin.command("revoke-invite")
+@click.argument("name", callback=_name)
+@options.connection
+def revoke_invite(name: str, server: str, token: str) -> None:
+    """End an invite. Hosts that joined with it stay."""
+    from workunits.wire import admin as wire
+
+    _call(server, token, "DELETE", f"invites/{name}", wire.Invite)
+    click.echo(f"Invite {name} is revoked.")
+
+
+@admin.command()
+@click.argument("name", callback=_name)
+@click.option("--role", type=click.Choice(["researcher", "admin"]))
+@click.option("--quota", metavar="SIZE", help="Of disk.  [default for a researcher: 100 GB]")
+@click.option("--new-token", is_flag=True, help="Replace its token.")
+@options.connection
+def account(
+    name: str, role: str | None, quota: str | None, new_token: bool, server: str, token: str
+) -> None:
+    """Make an account and print its token, or change one."""
+    from client.preferences.values import size_bytes
+    from workunits.spec.schema import parse
+    from workunits.wire import admin as wire
+
+    known = _call(server, token, "GET", "accounts", wire.Accounts).accounts
+    made = secrets.token_hex(20) if new_token or all(one.name != name for one in known) else None
+    change = {"token": made, "role": role, "quota_bytes": _typed("--quota", size_bytes, quota)}
+    now = _call(
+        server, token, "PUT", f"accounts/{name}", wire.Account, parse(wire.AccountChange, change)
+    )
+    limit = "no quota" if now.quota_bytes is None else f"a quota of {show_bytes(now.quota_bytes)}"
+    click.echo(f"Account {name}: {now.role}, with {limit}.")
+    if made:
+        click.echo(
+            f"Its token is shown only now:\n  export MLCRUNCH_SERVER={server} MLCRUNCH_TOKEN={made}"
+        )
+
+
+@admin.command()
+@options.as_json
+@options.connection
+def accounts(as_json: bool, server: str, token: str) -> None:
+    """List the accounts."""
+    from mlcrunch.cli.printing import print_json, print_table
+    from workunits.wire import admin as wire
+
+    listed = _call(server, token, "GET", "accounts", wire.Accounts).accounts
+    if as_json:
+        return print_json(listed)
+    rows = (
+        [
+            one.name,
+            one.role + " (revoked)" * one.revoked,
+            show_bytes(one.used_bytes),
+            "none" if one.quota_bytes is None else show_bytes(one.quota_bytes),
+        ]
+        for one in listed
+    )
+    return print_table(["name", "role", "used", "quota"], rows)
+
+
+@admin.command("revoke-account")
+@click.argument("name", callback=_name)
+@options.connection
+def revoke_account(name: str, server: str, token: str) -> None:
+    """End an account's token. Its sweeps stay."""
+    from workunits.wire import admin as wire
+
+    _call(server, token, "DELETE", f"accounts/{name}", wire.Account)
+    click.echo(
+        f"Account {name} is revoked. `mlcrunch admin account {name} --new-token` undoes that."
+    )
+
+
+@admin.command()
+@options.as_json
+@options.connection
+def hosts(as_json: bool, server: str, token: str) -> None:
+    """List the hosts."""
+    from mlcrunch.cli.printing import print_json, print_table
+    from workunits.wire import admin as wire
+
+    pages = [_call(server, token, "GET", "hosts", wire.HostPage)]
+    while pages[-1].next is not None:
+        pages.append(_call(server, token, "GET", f"hosts?after={pages[-1].next}", wire.HostPage))
+    listed = [one for page in pages for one in page.hosts]
+    if as_json:
+        return print_json(listed)
+    rows = (
+        [
+            str(one.id),
+            one.name,
+            one.standing,
+            f"{show_seconds(max(0, time.time() - one.seen_at))} ago",
+            show_flop(one.credit_flop),
+            " ".join(one.tags),
+        ]
+        for one in listed
+    )
+    return print_table(["id", "name", "standing", "heard", "credit", "tags"], rows)
+
+
+@admin.command()
+@click.argument("number", metavar="ID", type=click.IntRange(0))
+@click.option("--trusted/--untrusted", default=None, help="A trusted host skips audits.")
+@click.option("--block/--unblock", "blocked", default=None, help="Blocking revokes its token.")
+@click.option("--redo", is_flag=True, help="Block it, and have its unaudited work done again.")
+@_tags
+@click.option("--no-tags", is_flag=True, help="Remove its tags. --tag replaces them.")
+@options.connection
+def host(
+    number: int,
+    trusted: bool | None,
+    blocked: bool | None,
+    redo: bool,
+    tags: tuple[str, ...],
+    no_tags: bool,
+    server: str,
+    token: str,
+) -> None:
+    """Trust, tag or block a host."""
+    from workunits.spec.schema import parse
+    from workunits.wire import admin as wire
+
+    change = {
+        "trusted": trusted,
+        "blocked": redo or blocked,
+        "redo": redo,
+        "tags": () if no_tags else tags or None,
+    }
+    now = _call(
+        server, token, "PATCH", f"hosts/{number}", wire.Host, parse(wire.HostChange, change)
+    )
+    click.echo(
+        f"Host {now.id}, {now.name}: {now.blocked or now.standing}; tags: {' '.join(now.tags) or 'none'}"
+    )
+
+
+def _open(folder: Path, database: str | None, store: str | None) -> "Storage":
+    from server_stub.storage import Location, Storage
+    from server_stub.upkeep import check_project
+
+    if not (folder / ("" if database else "project.sqlite")).exists():
+        raise InputError(f"{folder} holds no project. Give the --dir that `mlcrunch serve` has.")
+    check_project(storage := Storage(Location(folder=folder, database=database, store=store)))
+    return storage
+
+
+@admin.command()
+@click.option("--dir", "folder", type=options.FOLDER, required=True, help="The project's folder.")
+@click.option("--to", "target", type=options.FOLDER, required=True, help="The backup's.")
+def backup(folder: Path, target: Path) -> None:
+    """Copy a project that is kept in a folder, also while it is served."""
+    from server_stub.upkeep import back_up
+
+    copied = back_up(_open(folder, None, None), target)
+    click.echo(
+        f"Copied the database and {copied:,} new files. To restore: mlcrunch serve --dir {target}"
+    )
+
+
+@admin.command()
+@options.storage
+@click.option("--older-than", default="1d", show_default=True, metavar="TIME")
+def prune(folder: Path, database: str | None, store: str | None, older_than: str) -> None:
+    """Remove the files that nothing needs any more."""
+    from client.preferences.values import duration_seconds
+    from server_stub import upkeep
+
+    seconds = _typed("--older-than", duration_seconds, older_than) or 0.0
+    count, size = upkeep.prune(_open(folder, database, store), seconds)
+    click.echo(f"Removed {count:,} files, with {show_bytes(size)}.")
+
+
+@admin.command("reset-token")
+@options.storage
+def reset_token(folder: Path, database: str | None, store: str | None) -> None:
+    """Give the account `admin` a new token, in DIR/admin.token."""
+    from server_stub.upkeep import reset_admin_token
+
+    reset_admin_token(_open(folder, database, store))
+    click.echo(f"The new token is in {folder / 'admin.token'}. The old one no longer works.")
+
+
+COMMANDS = [admin]

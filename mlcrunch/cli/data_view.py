@@ -1,0 +1,111 @@
+"""What `inspect` and `submit --dry-run` print."""
+
+import itertools
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from mlcrunch.cli.printing import print_table
+from mlcrunch.importer.inspection import Entry
+from mlcrunch.preparation import Prepared
+from mlcrunch.rehearsal import take_one_step
+from workunits.errors import MlcrunchError
+from workunits.formats.yaml_file import flow
+from workunits.spec.expansion import expand
+from workunits.spec.shape import Shape
+from workunits.wire.messages import printable
+from workunits.wording import show_bytes, show_flop, show_seconds
+
+_ENTRIES_SHOWN, _RUNS_SHOWN = 60, 20
+_CORE_FLOP_PER_SECOND = 4e10  # about what `fused` gets
+
+
+def print_contents(
+    entries: Sequence[Entry], proposal: dict[str, Any] | None, *, as_json: bool
+) -> None:
+    if as_json:
+        listed = [entry.model_dump(mode="json") for entry in entries]
+        click.echo(json.dumps({"datasets": listed, "proposal": proposal}, indent=2))
+        return
+    shown = entries[:_ENTRIES_SHOWN]
+    rows = (
+        [_label(entry), " x ".join(map(str, entry.shape)), entry.type, _values(entry)]
+        for entry in shown
+    )
+    print_table(["dataset", "shape", "type", "values in the first rows"], rows)
+    if len(entries) > len(shown):
+        click.echo(f"... and {len(entries) - len(shown)} more. --json lists them.")
+    for problem, name in {e.problem: e.name for e in reversed(entries) if e.problem}.items():
+        click.echo(printable(f"'{name}' {problem}"))
+    if any(entry.matlab for entry in entries):
+        click.echo(
+            "This is a MATLAB file, which stores its axes backwards. mlcrunch turns them round."
+        )
+    if proposal is None:
+        click.echo("\nNo two of these look like inputs and targets. Name yours as `x` and `y`; for")
+        click.echo("part of a dataset, write {dataset: NAME, columns: [0, 1]}.")
+        return
+    click.echo(f"\nFor a sweep file, check and paste:\n\ntask: {proposal['task']}\ndata:")
+    for key, value in proposal["data"].items():
+        click.echo(f"  {key}: {flow(value)}")
+
+
+def _label(entry: Entry) -> str:
+    return printable(entry.name + (f" [{entry.column}]" if entry.column else ""))
+
+
+def _values(entry: Entry) -> str:
+    facts = {
+        "unusable": entry.problem,
+        f"{entry.low or 0:.4g} to {entry.high or 0:.4g}": entry.low is not None,
+        f"{entry.classes} classes": entry.classes,
+        "some missing": entry.missing,
+        "an axis's coordinates": entry.coordinate,
+    }
+    return ", ".join(words for words, holds in facts.items() if holds)
+
+
+def print_dry_run(prepared: Prepared) -> None:
+    spec, info, shapes = prepared.spec, prepared.data.info, prepared.shapes
+    runs = sum(count for _, count in shapes)
+    rows = " and ".join(f"{count:,} {split}" for split, count in info.rows.items())
+    classes = f", in {len(info.classes)} classes" if info.classes else ""
+    click.echo(
+        f"Sweep {spec.name}: {runs:,} runs of {len(shapes):,} shapes, on {rows} rows{classes}.\n"
+    )
+    first = itertools.islice(expand(spec, info), _RUNS_SHOWN)
+    print_table(
+        ["run", "seed", *spec.parameters],
+        ([p.run.key, p.run.seed, *p.parameters.values()] for p in first),
+    )
+    if runs > _RUNS_SHOWN:
+        click.echo(f"... and {runs - _RUNS_SHOWN:,} more.")
+    by_size = sorted((shape for shape, _ in shapes), key=lambda shape: shape.network.weight_count)
+    ends = {shape.network.weight_count: shape for shape in (by_size[0], by_size[-1])}
+    titles = ["The network"] if len(ends) == 1 else ["The smallest network", "The largest"]
+    for title, shape in zip(titles, ends.values(), strict=True):
+        _print_network(title, shape)
+    flop = sum(shape.flop_until(shape.steps) * count for shape, count in shapes)
+    stored = sum(shape.result_bytes * count for shape, count in shapes)
+    bound = "at most " * bool(spec.halving or any(shape.keeps_best for shape in by_size))
+    click.echo(
+        f"\nWork:    {bound}{show_flop(flop)}, or roughly {show_seconds(flop / _CORE_FLOP_PER_SECOND)} of one core\n"
+        f"Memory:  about {show_bytes(max(shape.run_bytes for shape in by_size))} for the largest run\n"
+        f"Results: about {show_bytes(stored)}, beside {show_bytes(prepared.data.dataset.stat().st_size)} of data"
+    )
+    if not math.isfinite(loss := take_one_step(prepared)):
+        raise MlcrunchError("The first step's loss is not finite. Set `data.normalize: standard`.")
+    click.echo(f"One real step had a loss of {loss:.4g}. Nothing was submitted.")
+
+
+def _print_network(title: str, shape: Shape) -> None:
+    network = shape.network
+    click.echo(f"\n{title} has {network.weight_count:,} parameters:")
+    layers = (
+        ["  " * p.name.count(".") + p.layer.kind, str(p.output), sum(t.size for t, _ in p.tensors)]
+        for p in network.all_placed
+    )
+    print_table(["layer", "output", "parameters"], [["input", str(network.input), None], *layers])

@@ -1,0 +1,59 @@
+"""Tables and progress bars."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import click
+from pydantic import BaseModel
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from mlcrunch.progress import Advance
+from workunits.reports.summary import show
+from workunits.wording import show_bytes
+
+_QUICK_BYTES = 50_000_000  # of work that needs no bar
+
+
+def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Numbers go to the right. In a pipe, no line is folded."""
+    listed, console = list(rows), Console(highlight=False)
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, column in enumerate(columns):
+        numeric = all(isinstance(row[index], int | float | None) for row in listed)
+        table.add_column(
+            Text(column), justify="right" if numeric else "left", overflow="fold", no_wrap=not index
+        )
+    for row in listed:
+        table.add_row(*(Text(f"{v:,}" if type(v) is int else show(v)) for v in row))
+    (console if console.is_terminal else Console(width=10_000)).print(table)
+
+
+def print_json(value: BaseModel | Sequence[BaseModel]) -> None:
+    plain = (
+        value.model_dump(mode="json")
+        if isinstance(value, BaseModel)
+        else [v.model_dump(mode="json") for v in value]
+    )
+    click.echo(json.dumps(plain, indent=2))
+
+
+def bar() -> Progress:
+    columns = BarColumn(24), TaskProgressColumn(), TimeRemainingColumn(elapsed_when_finished=True)
+    return Progress(*columns, TextColumn("{task.description}", markup=False), refresh_per_second=2)
+
+
+@contextmanager
+def tracked(task: str, total_bytes: int) -> Iterator[Advance]:
+    if total_bytes < _QUICK_BYTES or not Console().is_terminal:
+        if total_bytes >= _QUICK_BYTES:
+            click.echo(f"{task}: {show_bytes(total_bytes)} to go through.", err=True)
+        yield lambda count: None
+        return
+    with bar() as progress:
+        own = progress.add_task(task, total=total_bytes)
+        yield lambda count: progress.advance(own, count)

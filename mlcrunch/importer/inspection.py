@@ -1,0 +1,96 @@
+"""What is in an HDF5 file."""
+
+import itertools
+import math
+from pathlib import Path
+
+import numpy as np
+from pydantic import BaseModel
+
+from mlcrunch.importer.pieces import Piece, unreadable
+from mlcrunch.importer.tables import Field, fields_of
+from workunits.errors import InputError
+from workunits.formats import foreign
+
+MOST_ENTRIES = 500
+_SAMPLE_NUMBERS = 500_000
+
+
+class Entry(BaseModel):
+    """A dataset, or a column of one. The figures are from its first rows."""
+
+    name: str
+    column: str | None = None
+    shape: tuple[int, ...]  # as it is stored
+    type: str
+    matlab: bool = False
+    coordinate: bool = False  # netCDF's labels for an axis
+    problem: str | None = None
+    low: float | None = None
+    high: float | None = None
+    missing: bool = False
+    classes: int | None = None  # if it looks like labels
+
+    @property
+    def rows(self) -> int:
+        lying = len(self.shape) == 2 and self.shape[0] == 1
+        return self.shape[-1 if lying or (self.matlab and self.shape[1:] != (1,)) else 0]
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape) // self.rows
+
+
+def list_entries(path: Path) -> list[Entry]:
+    with foreign.open_foreign(path) as file:
+        if foreign.is_saved_model(file):
+            raise InputError(
+                f"{path} is a saved Keras model, not data. Look for what it learned from."
+            )
+        try:
+            return [
+                _describe(name, column, field)
+                for name, item in itertools.islice(foreign.walk(file), MOST_ENTRIES)
+                for column, field in _fields(item)
+            ]
+        except (OSError, RuntimeError, KeyError, TypeError, ValueError) as error:
+            raise InputError(f"{path} is damaged: {error}. Fetch or save it again.") from None
+
+
+def _fields(item: foreign.Array | foreign.Group) -> list[tuple[str | None, Field]]:
+    if fields := fields_of(item):
+        return list(fields.items())
+    return [(None, Field(item))] if isinstance(item, foreign.Array) else []
+
+
+def _describe(name: str, column: str | None, field: Field) -> Entry:
+    piece, text = Piece(field), foreign.is_text(field.dtype)
+    entry = Entry(
+        name=name,
+        column=column,
+        shape=field.shape,
+        type="text" if text else field.dtype.name,
+        matlab=piece.matlab,
+        coordinate=foreign.attribute(field.array, "CLASS") == "DIMENSION_SCALE",
+        problem=unreadable(field),
+    )
+    row_numbers = math.prod(field.shape[1:])
+    if entry.problem or row_numbers > 20 * _SAMPLE_NUMBERS:
+        return entry
+    try:
+        sample = piece[slice(0, max(1, _SAMPLE_NUMBERS // row_numbers))]
+    except OSError as error:
+        return entry.model_copy(update={"problem": f"can't be read: {error}."})
+    if text:
+        return entry.model_copy(update={"classes": len(set(sample.ravel().tolist()))})
+    numbers = sample.astype(np.float64)
+    entry.missing, present = bool(np.isnan(numbers).any()), numbers[np.isfinite(numbers)]
+    if present.size:
+        entry.low, entry.high = float(present.min()), float(present.max())
+        distinct = np.unique(present)
+        if (distinct == distinct.round()).all() and len(distinct) <= max(
+            10, min(1000, entry.rows / 5)
+        ):
+            one_hot = entry.width > 1 and (numbers.sum(axis=0 if entry.matlab else -1) == 1).all()
+            entry.classes = len(distinct) if entry.width == 1 else entry.width if one_hot else None
+    return entry

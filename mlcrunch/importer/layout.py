@@ -1,0 +1,91 @@
+"""Puts a row's axes into the order that layers take: (C, H, W), (C, T) or (T, F)."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from numpy.typing import NDArray
+
+from mlcrunch.importer.sources import Column
+from workunits.spec.layers import Dims, kind_of
+from workunits.spec.sweep import Parameter, SweepSpec
+
+Wanted = Literal["image", "signal", "sequence", "tokens", "any"]
+
+_WANTS: dict[str, Wanted] = {
+    **dict.fromkeys(("conv2d", "maxpool2d", "avgpool2d"), "image"),
+    **dict.fromkeys(("conv1d", "maxpool1d", "avgpool1d"), "signal"),
+    **dict.fromkeys(("gru", "lstm", "transformer", "positional"), "sequence"),
+    "embedding": "tokens",
+    **dict.fromkeys(("flatten", "reshape", "transpose"), "any"),
+}
+_MOST_CHANNELS = 4  # of what is surely a picture
+
+
+def wanted_by(sweep: SweepSpec) -> Wanted:
+    """What the model's first layer that minds about axes takes."""
+    kinds = (kind_of(name) for name in _names(sweep.model, sweep.parameters))
+    return next((_WANTS[kind] for kind in kinds if kind in _WANTS), "any")
+
+
+def _names(entry: object, parameters: Mapping[str, Parameter]) -> Iterator[str]:
+    if isinstance(entry, str) and entry[:1] == "$" and entry[1:] in parameters:
+        yield from _names(parameters[entry[1:]].values, {})
+    elif isinstance(entry, str):
+        yield entry
+    elif isinstance(entry, Mapping | list):
+        for part in [*entry, *entry.values()] if isinstance(entry, Mapping) else entry:
+            yield from _names(part, parameters)
+
+
+@dataclass(frozen=True)
+class Layout:
+    raw: Dims
+    order: tuple[int, ...]  # of the raw row's axes
+    dims: Dims  # with any axis that was lacking
+    channel_axis: int
+
+    def apply(self, block: NDArray[Any]) -> NDArray[Any]:
+        return block.transpose(0, *(axis + 1 for axis in self.order)).reshape(-1, *self.dims)
+
+
+def lay_out(column: Column, wanted: Wanted) -> Layout:
+    raw = column.dims
+    letters = column.letters if column.letters is not None else _guess(column, wanted)
+    if letters is None:
+        return Layout(raw, tuple(range(len(raw))), raw or (1,), 0 if len(raw) != 2 else 1)
+    channels_first = wanted in ("image", "signal") or "H" in letters or "W" in letters
+    canonical = "FTDHW" if channels_first else "TDF"
+    order = tuple(letters.index(letter) for letter in canonical if letter in letters)
+    dims = tuple(raw[axis] for axis in order)
+    if "F" not in letters and wanted != "tokens":
+        dims = (1, *dims) if channels_first else (*dims, 1)
+    return Layout(raw, order, dims or (1,), 0 if channels_first else max(0, len(dims) - 1))
+
+
+def _guess(column: Column, wanted: Wanted) -> str | None:
+    """Only where one reading alone makes sense."""
+    dims = column.dims
+    if len(dims) == 1 and wanted in ("signal", "sequence"):
+        return "T"
+    if len(dims) == 2 and wanted == "image":
+        return "HW"
+    if len(dims) == 2 and wanted == "signal":
+        if dims[0] < dims[1] or dims[1] == 1:
+            return "TF" if dims[1] == 1 else "FT"
+        raise _ambiguous(column, "NTC", "NCT")
+    if len(dims) == 3 and wanted == "image":
+        first, last = dims[0] <= _MOST_CHANNELS, dims[2] <= _MOST_CHANNELS
+        if first == last:  # A picture is often square.
+            first, last = dims[1] == dims[2], dims[0] == dims[1]
+        if first == last:
+            raise _ambiguous(column, "NHWC", "NCHW")
+        return "FHW" if first else "HWF"
+    return None
+
+
+def _ambiguous(column: Column, last: str, first: str) -> Exception:
+    return column.error(
+        f"has rows of shape {column.dims}, and it isn't plain which axis holds the channels. Set "
+        f"`data.axes` to {{x: {last}}} or {{x: {first}}}."
+    )

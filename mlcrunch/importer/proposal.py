@@ -1,0 +1,115 @@
+"""A guess at the `data` block for a file, from its names, shapes and first rows."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from mlcrunch.importer import WILD_MAGNITUDE
+from mlcrunch.importer.inspection import Entry
+from workunits.spec.data import Split
+
+_SPLITS: dict[Split, str] = {
+    "test": "test(ing)?|te",
+    "validation": "val(id(ation)?)?|dev",
+    "train": "train(ing)?|tr",
+}
+_TARGET = re.compile(
+    r"(?<![a-z])(y|labels?|targets?|class(es)?|outputs?|species|truth)(?![a-z])", re.I
+)
+_INDEX = re.compile(r"(?<![a-z])(index|ids?|idx|names?|time(stamp)?s?)$", re.I)
+
+
+def propose(path: Path, entries: list[Entry]) -> dict[str, Any] | None:
+    """A sweep's `task` and `data`; None if no inputs and targets seem to belong together."""
+    groups = defaultdict(list)
+    for entry in entries:
+        if not (entry.problem or entry.coordinate or entry.rows < 2 or _INDEX.search(_own(entry))):
+            groups[_split_of(entry.name) or "train"].append(entry)
+    pairs = {split: pair for split, own in groups.items() if (pair := _pair(own))}
+    if not pairs:
+        return None
+    pairs = pairs if "train" in pairs else {"train": next(iter(pairs.values()))}
+    data: dict[str, Any] = {
+        split: {"file": str(path), "x": _name(pairs[split][0]), "y": _name([pairs[split][1]])}
+        for split in reversed(_SPLITS)
+        if split in pairs
+    }
+    for split, file in _siblings(path).items():
+        data.setdefault(split, data["train"] | {"file": str(file)})
+    inputs, target = pairs["train"]
+    task = "classification" if target.classes and target.classes > 1 else "regression"
+    return {"task": task, "data": data | _settings(inputs, target, task)}
+
+
+def _own(entry: Entry) -> str:
+    return entry.column or entry.name.rpartition("/")[2]
+
+
+def _split_of(name: str) -> Split | None:
+    words = re.sub(r"^([XY])(?=[a-z])|(?<=[a-z])(?=[A-Z])", r"\1_", name)
+    found = (
+        s
+        for s, word in _SPLITS.items()
+        if re.search(rf"(?<![a-z])[xy]?({word})[xy]?(?![a-z])", words, re.I)
+    )
+    return next(found, None)
+
+
+def _siblings(path: Path) -> dict[Split, Path]:
+    """Splits are often files, named alike."""
+    if _split_of(path.stem) != "train":
+        return {}
+    names = {"validation": ("val", "valid", "validation"), "test": ("test",)}
+    return {
+        split: other
+        for split in reversed(_SPLITS)
+        for word in names.get(split, ())
+        if (other := path.with_name(re.sub("train(ing)?", word, path.name))) != path
+        and other.exists()
+    }
+
+
+def _pair(entries: list[Entry]) -> tuple[list[Entry], Entry] | None:
+    numeric = sorted((e for e in entries if e.type != "text"), key=lambda e: -e.rows * e.width)
+    for x in sorted(numeric, key=lambda entry: bool(_TARGET.search(_own(entry)))):
+        others = [e for e in entries if e is not x and e.rows in _row_counts(x)]
+        if others:
+            y = min(others, key=lambda e: (not _TARGET.search(_own(e)), not e.classes, e.width))
+            single = x.column is not None or x.width == 1
+            beside = [e for e in numeric if e is not y and e.rows == x.rows and e.width == 1]
+            same = [e for e in beside if (e.name == x.name) == (x.column is not None)]
+            return (same if single and x in same else [x]), y
+    return None
+
+
+def _row_counts(entry: Entry) -> tuple[int, ...]:
+    return (
+        (entry.rows, entry.shape[0], entry.shape[-1])
+        if len(entry.shape) == 2 or entry.matlab
+        else (entry.rows,)
+    )
+
+
+def _name(entries: list[Entry]) -> object:
+    if entries[0].column is not None:
+        return {"dataset": entries[0].name, "columns": [entry.column for entry in entries]}
+    return entries[0].name if len(entries) == 1 else [entry.name for entry in entries]
+
+
+def _settings(inputs: list[Entry], target: Entry, task: str) -> dict[str, object]:
+    def wild(entry: Entry) -> bool:
+        return max(abs(entry.low or 0), abs(entry.high or 0)) > WILD_MAGNITUDE
+
+    x, settings = inputs[0], dict[str, object]()
+    if not x.matlab and len(x.shape) == 4 and x.shape[3] <= 4 < x.shape[1]:
+        settings["axes"] = {"x": "NHWC"}
+    elif not x.matlab and x.rows != target.rows:
+        settings["axes"] = {"x": "FN"}
+    if any(map(wild, inputs)):
+        settings["normalize"] = "standard"
+    if task == "regression" and wild(target):
+        settings["normalize_targets"] = True
+    if target.missing:
+        settings["missing_targets"] = "ignore"
+    return settings

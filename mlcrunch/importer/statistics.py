@@ -1,0 +1,62 @@
+"""The mean, spread and range of each column or channel, a block at a time."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from workunits.spec.data import Scaling
+
+
+class Statistics:
+    """NaN is left out. Sums are taken about a value of the data, so that no precision is lost."""
+
+    def __init__(self, axis: int, size: int) -> None:
+        self._axis, self._origin = axis, np.full(size, np.nan)
+        self._count, self._sum, self._squares = np.zeros((3, size))
+        self.low, self.high = np.inf, -np.inf
+
+    def add(self, block: NDArray[Any]) -> None:
+        if not len(block):
+            return
+        values = (
+            np.moveaxis(block, self._axis + 1, -1).reshape(-1, len(self._origin)).astype(np.float64)
+        )
+        self.low = float(np.fmin(self.low, np.fmin.reduce(values, axis=None)))
+        self.high = float(np.fmax(self.high, np.fmax.reduce(values, axis=None)))
+        if (unset := np.isnan(self._origin)).any():
+            self._origin[unset] = np.fmax.reduce(values[:, unset])
+        values -= self._origin
+        missing = np.isnan(values)
+        values[missing] = 0
+        self._count += len(values) - missing.sum(axis=0)
+        self._sum += values.sum(axis=0)
+        self._squares += np.einsum("ij,ij->j", values, values)
+
+    @property
+    def _moments(self) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        count = np.maximum(self._count, 1)
+        shift = self._sum / count
+        return np.nan_to_num(self._origin) + shift, np.sqrt(
+            np.maximum(0, self._squares / count - shift**2)
+        )
+
+    @property
+    def magnitude(self) -> float:
+        """The largest root mean square."""
+        return float(np.hypot(*self._moments).max())
+
+    def scaling(self) -> Scaling:
+        """A constant column is centred, and no more."""
+        mean, deviation = self._moments
+        deviation[deviation <= 1e-12 * np.abs(mean) + 1e-30] = 1
+        return Scaling(axis=self._axis, mean=mean.tolist(), deviation=deviation.tolist())
+
+
+def scaled(block: NDArray[Any], scaling: Scaling | None) -> NDArray[Any]:
+    if scaling is None:
+        return block
+    along = (-1, *[1] * (block.ndim - 2 - scaling.axis))
+    return np.asarray(
+        (block - np.reshape(scaling.mean, along)) / np.reshape(scaling.deviation, along)
+    )

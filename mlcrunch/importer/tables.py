@@ -1,0 +1,74 @@
+"""Named columns: of a compound array, or of a pandas frame in either of its formats."""
+
+import pickletools
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from workunits.formats import foreign
+
+
+@dataclass(frozen=True)
+class Field:
+    array: foreign.Array
+    name: str | None = None  # within a compound type
+    index: int | None = None  # within a block of columns
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        dtype: np.dtype[Any] = self.array.dtype[self.name] if self.name else self.array.dtype
+        return dtype.base
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        inner = (self.array.dtype[self.name] if self.name else self.array.dtype).shape
+        whole: tuple[int, ...] = (self.array.shape or ()) + inner
+        return whole if self.index is None else whole[:-1]
+
+
+def fields_of(item: foreign.Array | foreign.Group) -> dict[str, Field] | None:
+    """None if it is no table."""
+    if isinstance(item, foreign.Array):
+        return _compound(item) if item.dtype.names else None
+    if isinstance(table := foreign.find(item, "table"), foreign.Array):
+        return fields_of(table)
+    fields = {}
+    for block in range(int(foreign.attribute(item, "nblocks") or 0)):
+        names, values = (foreign.find(item, f"block{block}_{part}") for part in ("items", "values"))
+        if (
+            isinstance(names, foreign.Array)
+            and isinstance(values, foreign.Array)
+            and values.ndim == 2
+        ):
+            for index, name in enumerate(names[:].tolist()):
+                fields[name.decode() if isinstance(name, bytes) else str(name)] = Field(
+                    values, None, index
+                )
+    return fields or None
+
+
+def is_frame(item: foreign.Array | foreign.Group) -> bool:
+    return any(foreign.attribute(own, "pandas_type") is not None for own in (item, item.parent))
+
+
+def _compound(array: foreign.Array) -> dict[str, Field]:
+    fields = {}
+    for name in array.dtype.names:
+        fields[name] = Field(array, name)
+        labels = _pickled_names(foreign.attribute(array, f"{name}_kind"))
+        if array.dtype[name].shape == (len(labels),):
+            del fields[name]
+            fields |= {label: Field(array, name, index) for index, label in enumerate(labels)}
+    return fields
+
+
+def _pickled_names(pickled: object) -> list[str]:
+    """pandas keeps a block's column names as a pickle. Its text is read, and nothing is run."""
+    try:
+        steps = list(pickletools.genops(str(pickled).encode("latin-1")))
+    except (ValueError, UnicodeError):
+        return []
+    if any("TUPLE" in step.name for step, _, _ in steps):  # several levels of names
+        return []
+    return [str(text) for step, text, _ in steps if "UNICODE" in step.name or "STRING" in step.name]

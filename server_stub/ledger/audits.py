@@ -1,0 +1,176 @@
+"""Spot audits. A lease's runs wait until every check of it has an outcome.
+
+The first checks are of one run: a random stretch, and the last, since that is where other weights
+would be slipped in. A mismatch is a strike and draws three more. Only a lease with nothing but
+passes counts. One that its host can't or won't prove is done again, with neither blame nor credit.
+"""
+
+import random
+from collections.abc import Sequence
+
+from sqlalchemy import select
+from sqlalchemy.orm import Session
+
+from server_stub.ledger import chains, halving, tally, trust
+from server_stub.storage.tables import AuditRow, LeaseRow, RunRow, SegmentRow, Stage, Verdict
+from server_stub.validation import Segment
+from workunits.formats import marks
+from workunits.wire.messages import Challenge, Proof, Receipt
+
+_FURTHER_CHECKS = 3
+_OPEN = ("asked", "ready")
+
+
+def begin(
+    session: Session, lease: LeaseRow, runs: Sequence[RunRow], due_at: float, dice: random.Random
+) -> None:
+    lease.verdict = Verdict.PENDING
+    if diverged := [run for run in runs if run.ending == "diverged"]:
+        _doubt_divergence(session, lease, dice.choice(diverged))
+    if sound := [run for run in runs if run.ending != "diverged"]:
+        run = dice.choices(sound, [run.head_step - lease.start_step for run in sound])[0]
+        count = _stretch_count(lease, run)
+        for index in sorted({dice.randrange(count), count - 1}):
+            _ask(session, lease, run, index, due_at)
+
+
+def _stretch_count(lease: LeaseRow, run: RunRow) -> int:
+    shape = lease.shape_row.shape
+    within = marks.marks_until(shape, run.head_step - 1) - marks.marks_until(
+        shape, lease.start_step
+    )
+    return within + 1
+
+
+def _ask(session: Session, lease: LeaseRow, run: RunRow, index: int, due_at: float) -> None:
+    shape = lease.shape_row.shape
+    mark = marks.marks_until(shape, lease.start_step) + index
+    start = max(lease.start_step, marks.step_of_mark(shape, mark))
+    end = min(run.head_step, marks.step_of_mark(shape, mark + 1))
+    session.add(_audit(lease, run, "stretch", start, end, "asked", due_at))
+
+
+def _doubt_divergence(session: Session, lease: LeaseRow, run: RunRow) -> None:
+    """The server needs nothing from the host for this: it trains the run itself."""
+    session.add(_audit(lease, run, "divergence", lease.start_step, run.head_step, "ready", 0.0))
+
+
+def _audit(
+    lease: LeaseRow, run: RunRow, kind: str, start: int, end: int, stage: str, due_at: float
+) -> AuditRow:
+    where = {"lease_id": lease.id, "run_id": run.id, "run_key": run.key, "states": run.head_states}
+    return AuditRow(**where, kind=kind, start_step=start, end_step=end, stage=stage, due_at=due_at)
+
+
+def _of(session: Session, lease: LeaseRow) -> Sequence[AuditRow]:
+    return session.scalars(
+        select(AuditRow).filter_by(lease_id=lease.id).order_by(AuditRow.id)
+    ).all()
+
+
+def challenges(session: Session, lease: LeaseRow) -> list[Challenge]:
+    return [
+        Challenge(id=audit.id, run=audit.run_key, start=audit.start_step, end=audit.end_step)
+        for audit in _of(session, lease)
+        if audit.stage == "asked"
+    ]
+
+
+def receipt(session: Session, lease: LeaseRow) -> Receipt:
+    if lease.verdict != Verdict.PENDING:
+        return Receipt(accepted=lease.accepted)
+    return Receipt(accepted=lease.accepted, keep=True, prove=challenges(session, lease))
+
+
+def take_proof(session: Session, lease: LeaseRow, proof: Proof, now: float) -> Receipt:
+    for audit in _of(session, lease):
+        if audit.id in proof.challenges and audit.stage == "asked":
+            shown = proof.states in lease.uploads
+            audit.stage, audit.proof, audit.due_at = (
+                "ready" if shown else "unproved",
+                proof.states,
+                0.0,
+            )
+    _conclude(session, lease, now)
+    return receipt(session, lease)
+
+
+def give_up_on_late(session: Session, now: float, most: int) -> bool:
+    late = select(AuditRow).where(AuditRow.stage == "asked", AuditRow.due_at < now).limit(most)
+    found = session.scalars(late).all()
+    for audit in found:
+        audit.stage = "unproved"
+        _conclude(session, session.get_one(LeaseRow, audit.lease_id), now)
+    return len(found) == most
+
+
+def judge(
+    session: Session,
+    audit: AuditRow,
+    outcome: str,
+    finding: str,
+    now: float,
+    due_at: float,
+    dice: random.Random,
+) -> None:
+    """Record a worker's outcome: passed, mismatch or unproved."""
+    if audit.stage != "ready":
+        return
+    audit.stage, lease = outcome, session.get_one(LeaseRow, audit.lease_id)
+    if outcome == "mismatch" and lease.verdict == Verdict.PENDING:
+        trust.strike(session, lease.host, finding)
+        alike = [other for other in _of(session, lease) if other.kind == audit.kind]
+        if sum(other.stage == "mismatch" for other in alike) == 1 and not lease.host.blocked:
+            _draw_more(session, lease, audit, due_at, dice)
+    _conclude(session, lease, now)
+
+
+def _draw_more(
+    session: Session, lease: LeaseRow, failed: AuditRow, due_at: float, dice: random.Random
+) -> None:
+    """They are other checks than those made, or one piece of bad luck would count three times."""
+    runs, made = list(chains.runs_resting_on(session, lease)), _of(session, lease)
+    if failed.kind == "divergence":
+        others = [run for run in runs if run.ending == "diverged" and run.id != failed.run_id]
+        for run in dice.sample(others, min(_FURTHER_CHECKS, len(others))):
+            _doubt_divergence(session, lease, run)
+        return
+    shape, sound = lease.shape_row.shape, [run for run in runs if run.ending != "diverged"]
+    first = marks.marks_until(shape, lease.start_step)
+    taken = {(audit.run_id, marks.marks_until(shape, audit.start_step) - first) for audit in made}
+    wanted = len(taken) + _FURTHER_CHECKS
+    for run in dice.choices(sound, k=50) if sound else ():
+        index = dice.randrange(_stretch_count(lease, run))
+        if len(taken) < wanted and (run.id, index) not in taken:
+            taken.add((run.id, index))
+            _ask(session, lease, run, index, due_at)
+
+
+def overrule(session: Session, audit: AuditRow, segment: Segment, states: str, size: int) -> None:
+    """A run on the brink of diverging didn't on the server. The server's own state then stands,
+    since the same host would only get the same again.
+    """
+    run = session.get_one(RunRow, audit.run_id)
+    if audit.stage == "ready" and run.stage == Stage.AUDITING and run.head_states == audit.states:
+        own = session.get_one(SegmentRow, (run.id, audit.start_step))
+        own.end_step, own.states, own.size = segment.end_step, states, size
+        run.head_step, run.head_states, run.head_bytes = segment.end_step, states, size
+        run.ending, run.curve = segment.ending, segment.curve
+
+
+def _conclude(session: Session, lease: LeaseRow, now: float) -> None:
+    stages = {audit.stage for audit in _of(session, lease)}
+    if lease.verdict != Verdict.PENDING or stages.intersection(_OPEN):
+        return
+    if stages == {"passed"}:
+        lease.verdict = Verdict.PASSED
+        trust.pass_audit(lease)
+        trust.clear_setback(lease)
+        for run in chains.runs_resting_on(session, lease):
+            tally.move(run, chains.next_stage(run))
+        halving.keep_going(session, lease.shape_row.sweep)
+    else:
+        chains.void(session, lease)
+        lease.host.audits_passed = 0
+        trust.cut_quota(lease.host, now)
+        trust.set_back(lease, now)

@@ -1,0 +1,66 @@
+"""What follows when a unit fails. One untrusted host's word never fails a run."""
+
+from sqlalchemy import ColumnElement, func, select, update
+from sqlalchemy.orm import Session
+
+from server_stub.ledger import tally, trust
+from server_stub.storage.tables import LeaseRow, LeaseStage, RunRow, ShapeRow, Stage, SweepRow
+from workunits.wire.messages import Fault
+
+MAX_FAILURES = 3  # of a shape in a row, on two hosts or a trusted one
+_MOST_FAILED_SHAPES = 3  # before any run is done
+
+
+def note_outcome(
+    session: Session, lease: LeaseRow, fault: Fault | None, *, empty: bool, now: float
+) -> None:
+    shape = lease.shape_row
+    if fault is not None:
+        lease.fault = f"{fault.owner}: {fault.message}"
+    if empty or (fault and fault.owner == "run"):
+        trust.set_back(lease, now)
+    elif lease.credited:
+        trust.clear_setback(lease)
+    if lease.accepted and shape.failed_on:
+        shape.failed_on, shape.error = [], None
+    if fault is not None and fault.owner == "run":
+        shape.failed_on, shape.error = [*shape.failed_on[-9:], lease.host_id], fault.message
+        believed = lease.host.trusted or len(set(shape.failed_on)) > 1
+        if believed and len(shape.failed_on) >= MAX_FAILURES:
+            _fail(session, shape)
+
+
+def _fail(session: Session, shape: ShapeRow) -> None:
+    """An error stops a whole stack, so it is the shape's."""
+    sweep = shape.sweep
+    end_runs(session, sweep, Stage.FAILED, shape)
+    failed_shapes = select(func.count(RunRow.shape_id.distinct())).where(
+        RunRow.sweep_id == sweep.id, RunRow.stage == Stage.FAILED
+    )
+    succeeding = sweep.done + sweep.scoring + sweep.auditing + sweep.stopped + sweep.diverged
+    hopeless = not sweep.unfinished or (session.scalar(failed_shapes) or 0) >= _MOST_FAILED_SHAPES
+    if hopeless and not succeeding:
+        sweep.error = f"Its runs keep failing: {shape.error}"[:2000]
+        end_runs(session, sweep, Stage.STOPPED)
+
+
+def end_runs(
+    session: Session, sweep: SweepRow, stage: Stage, shape: ShapeRow | None = None
+) -> None:
+    """Those that are under way, of a sweep or one shape. Their hosts hear at the next heartbeat."""
+    runs: ColumnElement[bool] = (
+        RunRow.shape_id == shape.id if shape else RunRow.sweep_id == sweep.id
+    )
+    ending = update(RunRow).where(runs, RunRow.stage.in_(tally.UNDER_WAY))
+    error = shape.error if shape else None
+    session.execute(
+        ending.values(stage=stage, lease_id=None, twin_id=None, error=error),
+        execution_options={"synchronize_session": False},
+    )
+    leases = update(LeaseRow).filter_by(sweep_id=sweep.id, stage=LeaseStage.OPEN)
+    session.execute(
+        leases.filter_by(**({"shape_id": shape.id} if shape else {})).values(
+            stage=LeaseStage.EXPIRED
+        )
+    )
+    tally.recount(session, sweep)

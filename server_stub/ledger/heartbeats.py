@@ -1,0 +1,91 @@
+"""Keeping leases alive, and ending those that aren't."""
+
+from sqlalchemy import bindparam, select, update
+from sqlalchemy.orm import Session
+
+from server_stub.ledger import access, audits, holding, presence, trust
+from server_stub.settings import Policy
+from server_stub.storage.tables import (
+    AuditRow,
+    HostRow,
+    LeaseRow,
+    LeaseStage,
+    ProjectRow,
+    RunRow,
+    Verdict,
+)
+from workunits.wire.messages import Heartbeat, HeartbeatReply, Standing
+
+_OUTAGE_SECONDS = 20.0  # without a pulse
+_MOST_EXPIRED = 20  # in one transaction
+_LEASES = select(LeaseRow).where(LeaseRow.id.in_(bindparam("ids", expanding=True)))
+
+
+def heartbeat(
+    session: Session, caller: access.Caller, beat: Heartbeat, now: float, policy: Policy
+) -> HeartbeatReply:
+    """Progress on any of a host's leases extends them all: the others are waiting their turn."""
+    host, whole = session.get_one(HostRow, caller.id), presence.project(session)
+    named = session.scalars(_LEASES, {"ids": list(beat.steps_done)}) if beat.steps_done else ()
+    own = [lease for lease in named if lease.host_id == host.id]
+    presence.hear(whole, host, beat.pipelines, now)
+    if beat.devices is not None:
+        host.devices = [device.model_dump(mode="json") for device in beat.devices]
+    moving = any(min(beat.steps_done[lease.id], lease.steps) != lease.steps_done for lease in own)
+    wanted = set()
+    for lease in own:
+        if lease.verdict == Verdict.PENDING or _keep(session, lease, moving, now, policy):
+            wanted.add(lease.id)
+        lease.steps_done = min(beat.steps_done[lease.id], lease.steps)
+    audited = (lease for lease in own if lease.verdict == Verdict.PENDING)
+    return HeartbeatReply(
+        settled=sorted(beat.steps_done.keys() - wanted),
+        prove={lease.id: audits.challenges(session, lease) for lease in audited},
+        next_seconds=presence.pace_seconds(whole, policy),
+        standing=Standing(
+            credit_flop=host.credit_flop,
+            utilization_factor=host.utilization_factor,
+            page=f"/host/{access.page_key(caller.token)}",
+        ),
+    )
+
+
+def _keep(session: Session, lease: LeaseRow, moving: bool, now: float, policy: Policy) -> bool:
+    """Extend or revive a lease, if its host is moving. False if its work can no longer count."""
+    last = lease.granted_at + policy.longest_lease_seconds
+    if lease.stage == LeaseStage.EXPIRED:
+        if not (runs := holding.extendable(lease, holding.runs_of(session, lease))):
+            return False
+        if moving and now < last and holding.claim(lease, runs):
+            lease.stage = LeaseStage.OPEN
+    if moving and lease.stage == LeaseStage.OPEN:
+        lease.deadline = min(now + policy.lease_seconds, last)
+    return lease.stage != LeaseStage.REPORTED
+
+
+def pulse(session: Session, now: float, policy: Policy) -> ProjectRow:
+    """Note that a server is up. Time in which none was, or that the clock jumped, counts for
+    nothing: no heartbeat could arrive in it, and hosts need a while to notice that it is over.
+    """
+    whole = presence.project(session)
+    gap, whole.pulse_at = now - whole.pulse_at, now
+    if abs(gap) > min(_OUTAGE_SECONDS, policy.lease_seconds / 2):
+        fresh = now + policy.lease_seconds
+        open_leases = update(LeaseRow).filter_by(stage=LeaseStage.OPEN)
+        session.execute(open_leases.values(deadline=fresh, granted_at=LeaseRow.granted_at + gap))
+        waiting = update(AuditRow).where(
+            AuditRow.stage.in_(["asked", "ready"]), AuditRow.due_at > 0
+        )
+        session.execute(waiting.values(due_at=AuditRow.due_at + gap))
+        session.execute(update(RunRow).where(RunRow.due_at > 0).values(due_at=0.0))
+    return whole
+
+
+def expire(session: Session, now: float) -> bool:
+    """End some late leases and audits, and say whether there may be more."""
+    late = select(LeaseRow).where(LeaseRow.stage == LeaseStage.OPEN, LeaseRow.deadline < now)
+    leases = session.scalars(late.limit(_MOST_EXPIRED)).all()
+    for lease in leases:
+        holding.end(session, lease)
+        trust.cut_quota(lease.host, now)
+    return audits.give_up_on_late(session, now, _MOST_EXPIRED) or len(leases) == _MOST_EXPIRED

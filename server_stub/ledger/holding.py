@@ -1,0 +1,76 @@
+"""Which lease holds which run.
+
+A lease only keeps two hosts from doing the same work. It gives no right and its end takes none
+away: whether work counts is for `segments` to say.
+"""
+
+from collections.abc import Iterable, Sequence
+
+from sqlalchemy import bindparam, select
+from sqlalchemy.orm import Session
+
+from server_stub.ledger import tally
+from server_stub.storage.tables import LeaseRow, LeaseStage, RunRow, Stage
+
+_RUNS = select(RunRow).where(RunRow.id.in_(bindparam("ids", expanding=True))).order_by(RunRow.id)
+
+
+def runs_of(session: Session, lease: LeaseRow) -> Sequence[RunRow]:
+    return session.scalars(_RUNS, {"ids": [run_id for run_id, _ in lease.manifest]}).all()
+
+
+def extendable(lease: LeaseRow, runs: Iterable[RunRow]) -> list[RunRow]:
+    """Those of its runs that are unfinished, and still have the head that it starts from."""
+    starts = dict(lease.manifest)
+    return [
+        run
+        for run in runs
+        if run.stage in tally.UNDER_WAY
+        and (run.head_step, run.head_states) == (lease.start_step, starts[run.id])
+    ]
+
+
+def claim(lease: LeaseRow, runs: Iterable[RunRow]) -> bool:
+    """Hold those that no other lease does, or else be their twin. False if it gets none."""
+    got = False
+    for run in runs:
+        if run.stage == Stage.WAITING:
+            tally.move(run, Stage.RUNNING, lease.id)
+        elif run.twin_id is None and run.lease_id != lease.id:
+            run.twin_id = lease.id
+        got |= lease.id in (run.lease_id, run.twin_id)
+    return got
+
+
+def release(session: Session, lease: LeaseRow, runs: Iterable[RunRow]) -> None:
+    """Its runs pass to their twins, or wait for another lease."""
+    bereft = set()
+    for run in runs:
+        if lease.id in (run.lease_id, run.twin_id):
+            other = run.twin_id if run.lease_id == lease.id else run.lease_id
+            tally.move(run, Stage.RUNNING if other else Stage.WAITING, other)
+            bereft.add(other)
+    for other in bereft - {None}:
+        session.get_one(LeaseRow, other).twinned = False
+
+
+def holders(runs: Iterable[RunRow]) -> set[str]:
+    return {lease for run in runs for lease in (run.lease_id, run.twin_id) if lease}
+
+
+def close_if_empty(session: Session, lease_ids: Iterable[str]) -> None:
+    """A lease whose runs were all taken from it is settled at its host's next heartbeat."""
+    for lease in (session.get_one(LeaseRow, lease_id) for lease_id in lease_ids):
+        if lease.stage == LeaseStage.OPEN and lease.id not in holders(runs_of(session, lease)):
+            lease.stage = LeaseStage.EXPIRED
+
+
+def end_all(session: Session, host_id: int) -> None:
+    held = select(LeaseRow).filter_by(host_id=host_id, stage=LeaseStage.OPEN)
+    for lease in session.scalars(held).all():
+        end(session, lease)
+
+
+def end(session: Session, lease: LeaseRow) -> None:
+    lease.stage = LeaseStage.EXPIRED
+    release(session, lease, runs_of(session, lease))

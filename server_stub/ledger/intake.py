@@ -1,0 +1,138 @@
+"""Taking a sweep in, a few thousand runs to a transaction, so that hosts aren't held up."""
+
+import itertools
+from collections import Counter
+from collections.abc import Sequence
+
+from sqlalchemy import insert, select
+from sqlalchemy.orm import Session
+
+from server_stub.errors import ConflictError, NotFoundError
+from server_stub.ledger import chains, quota
+from server_stub.storage.database import Database
+from server_stub.storage.tables import RunRow, ShapeRow, SweepRow, UploadRow
+from workunits.spec.data import DatasetInfo
+from workunits.spec.expansion import PlannedRun, expand, survey
+from workunits.spec.shape import Shape
+from workunits.spec.sweep import SweepSpec
+from workunits.wire.messages import Submission, Submitted
+
+_CHUNK_RUNS = 2000
+
+
+def dataset_bytes(session: Session, owner_id: int, sha256: str) -> int:
+    if (upload := session.get(UploadRow, (owner_id, sha256))) is None:
+        raise NotFoundError(f"You have uploaded no dataset {sha256}. Upload it first.")
+    return upload.size
+
+
+def take_in(
+    database: Database,
+    owner_id: int,
+    submission: Submission,
+    data: DatasetInfo,
+    test_data: DatasetInfo | None,
+    now: float,
+) -> Submitted:
+    """If this is cut short, repeating it adds the rest."""
+    shapes = survey(submission.sweep, data)
+    with database.writing() as session:
+        sweep = _register(session, owner_id, submission, data, test_data, now)
+        needed = sum(shape.result_bytes * count for shape, count in shapes) - sweep.result_bytes
+        if needed > 0:
+            quota.require_room(session, owner_id, needed, "The sweep's results would take")
+    known, added = set[str](), 0
+    planned = expand(submission.sweep, data)
+    while chunk := list(itertools.islice(planned, _CHUNK_RUNS)):
+        while (count := _try_adding(database, sweep.id, chunk, known)) is None:
+            with database.reading() as session:
+                known = set(session.scalars(select(RunRow.key).filter_by(sweep_id=sweep.id)))
+        added += count
+    return Submitted(added=added, runs=len(known))
+
+
+def _register(
+    session: Session,
+    owner_id: int,
+    submission: Submission,
+    data: DatasetInfo,
+    test_data: DatasetInfo | None,
+    now: float,
+) -> SweepRow:
+    """The sweep's row: a new one, or the one that this submission repeats or widens."""
+    spec = submission.sweep
+    offered = SweepRow(
+        owner_id=owner_id,
+        name=spec.name,
+        spec=spec.model_dump(mode="json", exclude_defaults=True),
+        data=data.model_dump(mode="json"),
+        dataset=submission.dataset,
+        dataset_bytes=dataset_bytes(session, owner_id, submission.dataset),
+        test_dataset=submission.test_dataset,
+        test_contents=test_data.contents if test_data else None,
+        created_at=now,
+        priority=spec.priority,
+        tags=spec.require_tags,
+        halving=spec.halving and spec.halving.model_dump(),
+    )
+    sweep = session.scalar(select(SweepRow).filter_by(owner_id=owner_id, name=spec.name))
+    if sweep is None:
+        session.add(offered)
+        session.flush()
+        return offered
+    before, after = _fixed_parts(sweep), _fixed_parts(offered)
+    if changed := [part for part in before if before[part] != after[part]]:
+        raise ConflictError(
+            f"A sweep named '{spec.name}' exists, with other `{changed[0]}`. Only `parameters`, "
+            "`samples`, `seeds` and the keys about scheduling can change. Give it a new name."
+        )
+    sweep.spec, sweep.priority, sweep.tags = offered.spec, offered.priority, offered.tags
+    return sweep
+
+
+def _fixed_parts(sweep: SweepRow) -> dict[str, object]:
+    """Were these to change, the results could not tell the old runs from the new."""
+    spec = SweepSpec.model_validate(sweep.spec).model_dump(include={"task", "model", "training"})
+    return spec | {"data": (sweep.data["contents"], sweep.test_contents), "halving": sweep.halving}
+
+
+def _try_adding(
+    database: Database, sweep_id: int, chunk: Sequence[PlannedRun], known: set[str]
+) -> int | None:
+    """None if the sweep has runs that aren't `known`: earlier ones, or another submission's."""
+    new = [plan for plan in chunk if plan.run.key not in known]
+    rows = [vars(plan.run) | {"parameters": plan.parameters, "sweep_id": sweep_id} for plan in new]
+    counts, shapes = Counter(p.shape.key for p in new), {p.shape.key: p.shape for p in new}
+    with database.writing() as session:
+        sweep = session.get_one(SweepRow, sweep_id)
+        if sweep.run_count != len(known):
+            return None
+        placed = {key: _count_in(session, sweep, shapes[key], n) for key, n in counts.items()}
+        if rows:
+            rows = [row | placed[plan.shape.key] for row, plan in zip(rows, new, strict=True)]
+            session.connection().execute(insert(RunRow), rows)
+            sweep.cancelled, sweep.error = False, None
+    known.update(plan.run.key for plan in new)
+    return len(new)
+
+
+def _count_in(session: Session, sweep: SweepRow, shape: Shape, count: int) -> dict[str, int]:
+    """Book new runs of a shape, and return the columns that they share."""
+    row = session.scalar(select(ShapeRow).filter_by(sweep_id=sweep.id, key=shape.key))
+    if row is None:
+        row = ShapeRow(
+            sweep_id=sweep.id,
+            key=shape.key,
+            spec=shape.model_dump_json(exclude_defaults=True),
+            needs=" ".join(sorted(shape.features)),
+            run_bytes=shape.run_bytes,
+            state_bytes=shape.state_bytes,
+        )
+        session.add(row)
+        session.flush()
+    target = chains.target_after(shape, sweep.halving, 0)
+    row.waiting += count
+    sweep.waiting += count
+    sweep.steps += count * target
+    sweep.result_bytes += count * shape.result_bytes
+    return {"shape_id": row.id, "target_step": target}

@@ -1,0 +1,45 @@
+"""Which hosts are about, and how often they should call."""
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from server_stub.settings import Policy
+from server_stub.storage.tables import HostRow, ProjectRow
+
+PRESENT_SECONDS = 300  # a host silent for longer is no longer waited for
+_HOSTS_HEARD_A_SECOND = 20
+
+
+def project(session: Session) -> ProjectRow:
+    return session.get_one(ProjectRow, 1)
+
+
+def hear(whole: ProjectRow, host: HostRow, pipelines: int, now: float) -> None:
+    """What a host claims counts only up to its quota."""
+    pipelines = pipelines if host.trusted else min(pipelines, host.quota)
+    before = host.pipelines if host.seen_at > now - PRESENT_SECONDS else 0
+    if pipelines != before:
+        whole.hosts += bool(pipelines) - bool(before)
+        whole.pipelines += pipelines - before
+    host.seen_at, host.pipelines = now, pipelines
+
+
+def offer_memory(host: HostRow, memory_bytes: int, now: float) -> None:
+    if memory_bytes >= host.memory_bytes or abs(now - host.memory_at) > PRESENT_SECONDS:
+        host.memory_bytes, host.memory_at = memory_bytes, now
+
+
+def count(session: Session, now: float) -> tuple[int, int]:
+    hosts, pipelines = session.execute(
+        select(func.count(), func.sum(HostRow.pipelines)).where(
+            HostRow.seen_at > now - PRESENT_SECONDS,
+            HostRow.pipelines > 0,
+            HostRow.blocked.is_(None),
+        )
+    ).one()
+    return hosts, int(pipelines or 0)
+
+
+def pace_seconds(whole: ProjectRow, policy: Policy) -> float:
+    """A few hosts can keep progress lively, and thousands must not."""
+    return min(max(2.0, whole.hosts / _HOSTS_HEARD_A_SECOND), policy.lease_seconds / 5)

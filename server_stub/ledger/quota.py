@@ -1,0 +1,36 @@
+"""A researcher's share of the disk: their datasets, and room for every run's result."""
+
+from sqlalchemy import func, select
+from sqlalchemy.orm import Session
+
+from server_stub.errors import TooLargeError
+from server_stub.storage.tables import AccountRow, SweepRow, UploadRow
+from workunits.formats.dataset import MAX_DATASET_BYTES
+from workunits.wording import show_bytes
+
+
+def used_bytes(session: Session, owner_id: int) -> int:
+    datasets = session.scalar(select(func.sum(UploadRow.size)).filter_by(owner_id=owner_id))
+    results = session.scalar(select(func.sum(SweepRow.result_bytes)).filter_by(owner_id=owner_id))
+    return int(datasets or 0) + int(results or 0)
+
+
+def require_room(session: Session, owner_id: int, more_bytes: int, what: str) -> None:
+    quota = session.get_one(AccountRow, owner_id).quota_bytes
+    if quota is not None and more_bytes > (left := max(0, quota - used_bytes(session, owner_id))):
+        raise TooLargeError(
+            f"{what} {show_bytes(more_bytes)}, and {show_bytes(left)} of your quota is left. "
+            "Delete a sweep with `mlcrunch sweeps delete`, or ask the operator for more."
+        )
+
+
+def check_upload(session: Session, owner_id: int, sha256: str, size: int) -> None:
+    if size > MAX_DATASET_BYTES:
+        raise TooLargeError(f"A dataset may have {show_bytes(MAX_DATASET_BYTES)} at most.")
+    if session.get(UploadRow, (owner_id, sha256)) is None:
+        require_room(session, owner_id, size, "The dataset takes")
+
+
+def note_upload(session: Session, owner_id: int, sha256: str, size: int, now: float) -> None:
+    check_upload(session, owner_id, sha256, size)
+    session.merge(UploadRow(owner_id=owner_id, sha256=sha256, size=size, uploaded_at=now))

@@ -1,0 +1,94 @@
+"""Runs' figures and weights, as their researcher gets them."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from sqlalchemy import Select, select
+from sqlalchemy.orm import Session, undefer
+
+from server_stub.errors import NotFoundError
+from server_stub.ledger.sweeps import status_of
+from server_stub.storage.blobs import BlobStore
+from server_stub.storage.tables import RunRow, Stage, SweepRow
+from workunits.formats.state import read_states
+from workunits.formats.weights import WeightsHeader, encode_weights
+from workunits.spec.data import DatasetInfo
+from workunits.wire.messages import RunPage, RunResult
+
+PAGE_RUNS = 1000
+
+
+def _runs(sweep: SweepRow) -> Select[tuple[RunRow]]:
+    whole = (undefer(RunRow.parameters), undefer(RunRow.curve))
+    return select(RunRow).filter_by(sweep_id=sweep.id).options(*whole)
+
+
+def best_ids(session: Session, sweep: SweepRow, count: int) -> Sequence[int]:
+    """Of the runs that are done, by validation loss."""
+    done = select(RunRow.id).where(
+        RunRow.sweep_id == sweep.id, RunRow.val_loss.is_not(None), RunRow.stage == Stage.DONE
+    )
+    return session.scalars(done.order_by(RunRow.val_loss, RunRow.id).limit(count)).all()
+
+
+def kept_ids(session: Session, sweep: SweepRow) -> set[int] | None:
+    """The runs whose weights are kept; None is all."""
+    count = sweep.spec.get("keep_weights")
+    return None if count is None else set(best_ids(session, sweep, count))
+
+
+def page(session: Session, sweep: SweepRow, after: int, *, curves: bool) -> RunPage:
+    rows = session.scalars(
+        _runs(sweep).where(RunRow.id > after).order_by(RunRow.id).limit(PAGE_RUNS)
+    )
+    runs = _describe(session, sweep, rows.all(), curves)
+    return RunPage(runs=runs, next=runs[-1].number if len(runs) == PAGE_RUNS else None)
+
+
+def best(session: Session, sweep: SweepRow, count: int) -> list[RunResult]:
+    chosen = _runs(sweep).where(RunRow.id.in_(best_ids(session, sweep, count)))
+    rows = session.scalars(chosen.order_by(RunRow.val_loss, RunRow.id)).all()
+    return _describe(session, sweep, rows, curves=True)
+
+
+def _describe(
+    session: Session, sweep: SweepRow, rows: Sequence[RunRow], curves: bool
+) -> list[RunResult]:
+    kept = kept_ids(session, sweep)
+    return [_result(row, curves, kept is None or row.id in kept) for row in rows]
+
+
+def _result(row: RunRow, curves: bool, kept: bool) -> RunResult:
+    curve = np.frombuffer(row.curve or b"").reshape(-1, 2)
+    return RunResult(
+        run=row.key,
+        number=row.id,
+        status=status_of(row.stage),
+        seed=row.seed,
+        parameters=row.parameters,
+        epochs_trained=len(curve),
+        train_loss=_finite(float(curve[-1, 0])) if len(curve) else None,
+        val_loss=row.val_loss,
+        test_loss=row.test_loss,
+        val_accuracy=row.val_accuracy,
+        test_accuracy=row.test_accuracy,
+        error=row.error,
+        has_weights=kept and row.val_loss is not None and row.head_bytes is not None,
+        curve=[(_finite(train), _finite(val)) for train, val in curve.tolist()] if curves else [],
+    )
+
+
+def _finite(figure: float) -> float | None:
+    return figure if math.isfinite(figure) else None
+
+
+def weights(session: Session, blobs: BlobStore, sweep: SweepRow, number: int) -> tuple[str, bytes]:
+    """A run's key, and its weights file."""
+    row = session.get(RunRow, number)
+    if row is None or row.sweep_id != sweep.id or not (row.head_states and row.head_bytes):
+        raise NotFoundError(f"Sweep '{sweep.name}' has no weights for that run.")
+    data, network = DatasetInfo.model_validate(sweep.data), row.shape_row.shape.network
+    header = WeightsHeader(network=network, classes=data.classes, recipe=data.recipe)
+    state = read_states(blobs.path(row.head_states), [row.key])[row.key]
+    return row.key, encode_weights(header, state.result)

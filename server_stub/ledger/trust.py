@@ -1,0 +1,79 @@
+"""A host's record, and what follows from it: its quota, its audits, and being blocked."""
+
+from sqlalchemy import update
+from sqlalchemy.orm import Session
+
+from server_stub.ledger import holding
+from server_stub.storage.tables import HostRow, LeaseRow, Verdict
+
+FIRST_QUOTA, MOST_QUOTA = 8, 4096
+PROVEN_AUDITS = 5  # passed in a row
+LEAST_AUDIT_SHARE = 0.05
+_CONVICTING_STRIKES = 2.5  # that is, three close together
+_FORGIVEN_STRIKES = 0.1  # for each audit passed
+_QUOTA_CUT_SECONDS = 300  # One sleep ends all of a host's leases, and is one lapse.
+_MOST_SETBACK_SECONDS, _MOST_SETBACKS = 3600, 100
+
+
+def audit_share(host: HostRow) -> float:
+    if host.trusted:
+        return 0.0
+    return max(LEAST_AUDIT_SHARE, 1 / max(1, host.audits_passed - PROVEN_AUDITS + 2))
+
+
+def reward(lease: LeaseRow) -> None:
+    lease.credited = True
+    lease.host.credit_flop += lease.credit_flop
+    lease.host.quota = min(MOST_QUOTA, 2 * lease.host.quota)
+
+
+def pass_audit(lease: LeaseRow) -> None:
+    lease.host.audits_passed += 1
+    lease.host.strikes = max(0.0, lease.host.strikes - _FORGIVEN_STRIKES)
+    reward(lease)
+
+
+def cut_quota(host: HostRow, now: float) -> None:
+    """No blame goes with this."""
+    if abs(now - host.quota_cut_at) >= _QUOTA_CUT_SECONDS:
+        host.quota, host.quota_cut_at = max(1, host.quota // 2), now
+
+
+def set_back(lease: LeaseRow, now: float) -> None:
+    """A unit came to nothing. Its host waits ever longer for more of that sweep."""
+    host, key = lease.host, str(lease.sweep_id)
+    count, until = host.setbacks.get(key, (0, 0.0))
+    if now >= until:  # Units that fail together count once.
+        wait_seconds = min(2.0**count, _MOST_SETBACK_SECONDS)
+        recent = dict(list(host.setbacks.items())[-_MOST_SETBACKS:])
+        host.setbacks = recent | {key: [min(count + 1, 20), now + wait_seconds]}
+
+
+def clear_setback(lease: LeaseRow) -> None:
+    if str(lease.sweep_id) in (setbacks := lease.host.setbacks):
+        lease.host.setbacks = {k: v for k, v in setbacks.items() if k != str(lease.sweep_id)}
+
+
+def setback_seconds(host: HostRow, sweep_id: int, now: float) -> float:
+    """How much longer the host must wait for that sweep. A clock set back adds nothing."""
+    count, until = host.setbacks.get(str(sweep_id), (0, 0.0))
+    return float(until - now) if 0 < until - now <= 2.0**count else 0.0
+
+
+def strike(session: Session, host: HostRow, finding: str) -> None:
+    host.strikes, host.audits_passed = host.strikes + 1, 0
+    if host.strikes >= _CONVICTING_STRIKES and not host.blocked:
+        host.blocked = (
+            f"This host is blocked, since its results failed three checks. The last: {finding}. "
+            "Its hardware may be faulty or overclocked. Run `mlcrunch doctor`, and ask the "
+            "server's operator to unblock it."
+        )
+        holding.end_all(session, host.id)
+        condemn(session, host)
+
+
+def condemn(session: Session, host: HostRow) -> None:
+    """Mark all its unaudited work, which workers then undo a little at a time."""
+    unchecked = LeaseRow.verdict.in_([Verdict.UNAUDITED, Verdict.PENDING])
+    marking = update(LeaseRow).where(unchecked, LeaseRow.host_id == host.id)
+    session.execute(marking.values(verdict=Verdict.CONDEMNED))

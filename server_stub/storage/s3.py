@@ -1,0 +1,97 @@
+"""Blobs in an S3 bucket, with lately used ones also kept in a local folder."""
+
+import errno
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import boto3
+from boto3.exceptions import Boto3Error
+from botocore.config import Config
+from botocore.exceptions import BotoCoreError, ClientError
+
+from server_stub.storage.blobs import BlobStore, missing
+from workunits.errors import InputError
+from workunits.files import publish, sha256_of
+
+_SIGNED_SECONDS = 600
+_CACHED_SECONDS = 600  # since a local copy was last used
+
+
+class S3Store(BlobStore):
+    """The endpoint and credentials come from boto3's usual variables and files."""
+
+    def __init__(self, url: str, cache: Path) -> None:
+        super().__init__(cache)
+        parts = urlsplit(url)
+        if parts.scheme != "s3" or not parts.netloc:
+            raise InputError(f"'{url}' is not a store. Write it as s3://BUCKET/PREFIX.")
+        self._bucket, self._prefix = parts.netloc, f"{parts.path.strip('/')}/".lstrip("/")
+        config = Config(signature_version="s3v4", connect_timeout=5, retries={"mode": "standard"})
+        self._client, self._swept_at = boto3.client("s3", config=config), 0.0
+
+    def check(self) -> None:
+        try:
+            with _translated():
+                self._client.head_bucket(Bucket=self._bucket)
+        except OSError as error:
+            raise InputError(
+                f"The bucket {self._bucket} can't be used: {error.strerror}. Create it, and check "
+                "AWS_ENDPOINT_URL, AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+            ) from None
+
+    def path(self, sha256: str) -> Path:
+        if not (path := self._folder / sha256).exists():
+            with self.draft() as draft:
+                with _translated(sha256), draft.open("wb") as file:
+                    self._client.download_fileobj(self._bucket, self._prefix + sha256, file)
+                if sha256_of(draft) != sha256:
+                    raise OSError(errno.EIO, f"blob {sha256} arrived damaged from the store")
+                publish(draft, path)
+        path.touch()
+        self._sweep()
+        return path
+
+    def keep(self, sha256: str, draft: Path) -> None:
+        with _translated():
+            self._client.upload_file(str(draft), self._bucket, self._prefix + sha256)
+        publish(draft, self._folder / sha256)
+        self._sweep()
+
+    def signed_url(self, sha256: str) -> str:
+        where = {"Bucket": self._bucket, "Key": self._prefix + sha256}
+        return str(self._client.generate_presigned_url("get_object", where, _SIGNED_SECONDS))
+
+    def listing(self) -> Iterator[tuple[str, int, float]]:
+        pages = self._client.get_paginator("list_objects_v2")
+        with _translated():
+            for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix, Delimiter="/"):
+                for item in page.get("Contents", []):
+                    if len(name := item["Key"].removeprefix(self._prefix)) == 64:
+                        yield name, item["Size"], item["LastModified"].timestamp()
+
+    def remove(self, sha256: str) -> None:
+        with _translated():
+            self._client.delete_object(Bucket=self._bucket, Key=self._prefix + sha256)
+        (self._folder / sha256).unlink(missing_ok=True)
+
+    def _sweep(self) -> None:
+        if time.monotonic() - self._swept_at > _CACHED_SECONDS / 10:
+            self._swept_at = time.monotonic()
+            for path in self._folder.glob("[0-9a-f]*"):
+                with suppress(FileNotFoundError):
+                    if time.time() - path.stat().st_mtime > _CACHED_SECONDS:
+                        path.unlink()
+
+
+@contextmanager
+def _translated(sha256: str | None = None) -> Iterator[None]:
+    """A store that is away is like a disk that is: the request is answered 503, and repeated."""
+    try:
+        yield
+    except (BotoCoreError, Boto3Error, ClientError) as error:
+        if sha256 and isinstance(error, ClientError) and error.response["Error"]["Code"] == "404":
+            raise missing(sha256) from None
+        raise OSError(errno.EIO, str(error)) from None

@@ -1,0 +1,167 @@
+"""An operator's work on a project's storage. All of it is safe beside running servers."""
+
+import secrets
+import shutil
+import sqlite3
+import time
+from contextlib import closing
+from pathlib import Path
+
+from sqlalchemy import select, update
+from sqlalchemy.exc import DatabaseError
+from sqlalchemy.orm import Session
+
+from server_stub.ledger import admin, heartbeats, results
+from server_stub.settings import Server
+from server_stub.storage import Storage, migrations
+from server_stub.storage.tables import (
+    AuditRow,
+    LeaseRow,
+    LeaseStage,
+    ProjectRow,
+    RunRow,
+    SegmentRow,
+    SweepRow,
+    UploadRow,
+    Verdict,
+)
+from workunits.errors import InputError
+from workunits.files import drafting, write_whole
+from workunits.wire.admin import AccountChange, InviteTerms
+
+_PLAIN = {"synchronize_session": False}
+
+
+def open_project(server: Server, *, trusting: bool = False) -> None:
+    """Make or upgrade a project. The first admin's token and the first invite go into files."""
+    storage, now = server.storage, server.clock()
+    storage.blobs.check()
+    try:
+        with storage.database.writing() as session:
+            migrations.upgrade(session.connection())
+            if session.get(ProjectRow, 1) is None:
+                session.add(ProjectRow(id=1, pulse_at=now))
+                _new_admin_token(session, storage)
+                terms = InviteTerms(code=_secret(storage, "invite.code"), trusted=trusting)
+                admin.set_invite(session, "first", terms, now)
+            heartbeats.pulse(session, now, server.policy)
+    except DatabaseError as error:
+        cause = str(error.orig).strip().splitlines()[0]
+        remedy = "Check --database." if storage.database.shared else "Restore it from a backup."
+        raise InputError(f"The database can't be opened: {cause}. {remedy}") from None
+
+
+def check_project(storage: Storage) -> None:
+    """That it is there, and of this version."""
+    storage.blobs.check()
+    try:
+        with storage.database.reading() as session:
+            migrations.require_current(session.connection())
+    except DatabaseError as error:
+        raise InputError(f"The database can't be opened: {error.orig}") from None
+
+
+def _secret(storage: Storage, name: str) -> str:
+    write_whole(
+        storage.location.folder / name,
+        f"{(made := secrets.token_hex(20))}\n".encode(),
+        private=True,
+    )
+    return made
+
+
+def _new_admin_token(session: Session, storage: Storage) -> None:
+    admin.set_account(
+        session, "admin", AccountChange(token=_secret(storage, "admin.token"), role="admin")
+    )
+
+
+def reset_admin_token(storage: Storage) -> None:
+    with storage.database.writing() as session:
+        _new_admin_token(session, storage)
+
+
+def back_up(storage: Storage, target: Path) -> int:
+    """Rows first, files second, so that no row names a missing file. Returns the blobs copied."""
+    folder = storage.location.folder
+    if target.exists() and any(target.iterdir()) and not (target / "blobs").is_dir():
+        raise InputError(f"{target} holds other files. Give an empty folder, or an earlier backup.")
+    (target / "blobs").mkdir(0o700, parents=True, exist_ok=True)
+    target.chmod(0o700)
+    copied = 0
+    with drafting(target / "project.sqlite") as draft:
+        with closing(sqlite3.connect(folder / "project.sqlite")) as source:
+            with closing(sqlite3.connect(draft)) as copy:
+                source.backup(copy)
+        for sha256, _, _ in storage.blobs.listing():
+            if not (path := target / "blobs" / sha256[:2] / sha256).exists():
+                path.parent.mkdir(exist_ok=True)
+                with drafting(path) as blob:
+                    shutil.copyfile(storage.blobs.path(sha256), blob)
+                copied += 1
+    for name in ("admin.token", "invite.code", "tls.pem"):
+        if (folder / name).exists():
+            shutil.copy2(folder / name, target)
+    return copied
+
+
+def prune(storage: Storage, older_than_seconds: float) -> tuple[int, int]:
+    """Remove the files that nothing needs. Returns their number and bytes.
+
+    A young file is spared, since its row may be yet to come.
+    """
+    with storage.database.reading() as session:
+        finished = [sweep.id for sweep in session.scalars(select(SweepRow)) if not sweep.unfinished]
+    for sweep_id in finished:
+        with storage.database.writing() as session:
+            if (sweep := session.get(SweepRow, sweep_id)) and not sweep.unfinished:
+                _let_go(session, sweep)
+    cutoff = time.time() - older_than_seconds
+    with storage.database.writing() as session:
+        _forget_unused_uploads(session, cutoff)
+    with storage.database.reading() as session:
+        needed = _needed(session)
+    spare = [
+        (n, size) for n, size, at in storage.blobs.listing() if n not in needed and at <= cutoff
+    ]
+    for sha256, _ in spare:
+        storage.blobs.remove(sha256)
+    return len(spare), sum(size for _, size in spare)
+
+
+def _let_go(session: Session, sweep: SweepRow) -> None:
+    """Of a finished sweep's earlier states, and of the weights that it doesn't keep."""
+    own = RunRow.sweep_id == sweep.id
+    if (kept := results.kept_ids(session, sweep)) is not None:
+        spare = update(RunRow).where(own, RunRow.id.not_in(kept), RunRow.head_bytes.is_not(None))
+        session.execute(spare.values(head_bytes=None), execution_options=_PLAIN)
+        left = session.scalars(select(RunRow).where(own, RunRow.id.in_(kept)))
+        sweep.result_bytes = sum(run.shape_row.shape.result_bytes for run in left)
+    is_head = (RunRow.head_step == SegmentRow.end_step) & RunRow.head_bytes.is_not(None)
+    needless = select(RunRow.id).where(own, RunRow.id == SegmentRow.run_id, ~is_head).exists()
+    session.execute(update(SegmentRow).where(needless).values(size=None), execution_options=_PLAIN)
+
+
+def _forget_unused_uploads(session: Session, cutoff: float) -> None:
+    used = {
+        (owner_id, name)
+        for owner_id, *names in session.execute(
+            select(SweepRow.owner_id, SweepRow.dataset, SweepRow.test_dataset)
+        )
+        for name in names
+    }
+    for upload in session.scalars(select(UploadRow).where(UploadRow.uploaded_at <= cutoff)).all():
+        if (upload.owner_id, upload.sha256) not in used:
+            session.delete(upload)
+
+
+def _needed(session: Session) -> set[str | None]:
+    needed: set[str | None] = set(session.scalars(select(UploadRow.sha256)))
+    needed.update(
+        session.scalars(select(SegmentRow.states).where(SegmentRow.size.is_not(None)).distinct())
+    )
+    needed.update(session.scalars(select(AuditRow.proof).filter_by(stage="ready")))
+    unsettled = (LeaseRow.stage == LeaseStage.OPEN) | (LeaseRow.verdict == Verdict.PENDING)
+    for lease in session.scalars(select(LeaseRow).where(unsettled)):
+        needed.update(lease.uploads, lease.starts)
+    return needed

@@ -1,0 +1,83 @@
+"""Judges one audit."""
+
+import logging
+from dataclasses import dataclass
+
+from server_stub.errors import NotFoundError
+from server_stub.ledger import audits, leases, scores
+from server_stub.settings import Server
+from server_stub.storage.tables import AuditRow, LeaseRow
+from server_stub.validation import segment_of
+from server_stub.worker.files import load_dataset, load_state
+from server_stub.worker.replay import Replay, vouched_for
+from workunits.errors import FormatError
+from workunits.formats.state import State, encode_states
+from workunits.formats.unit import Unit
+from workunits.training.choice import choose
+from workunits.training.proof import shown_as
+from workunits.training.trainer import start_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Finding:
+    outcome: str
+    words: str = ""
+    own_state: State | None = None  # which takes the place of the host's
+
+
+def audit_one(server: Server) -> None:
+    database, blobs, policy = server.storage.database, server.storage.blobs, server.policy
+    with database.writing(durable=False) as session:
+        if (audit := scores.claim_audit(session, server.clock(), policy)) is None:
+            return
+        unit = leases.unit_of(session, session.get_one(LeaseRow, audit.lease_id))
+    try:
+        too_often = audit.attempts > scores.MOST_ATTEMPTS
+        finding = _Finding("unproved") if too_often else _examine(server, unit, audit)
+    except (FormatError, NotFoundError) as error:
+        log.warning("Audit %d is unproved: %s", audit.id, error)
+        finding = _Finding("unproved")
+    content = finding.own_state and encode_states({audit.run_key: finding.own_state})
+    sha256 = content and blobs.put(content)
+    with database.writing() as session:
+        if (row := session.get(AuditRow, audit.id)) is None:  # Its sweep has been deleted.
+            return
+        if finding.own_state and content and sha256:
+            audits.overrule(
+                session, row, segment_of(unit.header, finding.own_state), sha256, len(content)
+            )
+        now = server.clock()
+        due_at = now + policy.proof_seconds
+        audits.judge(session, row, finding.outcome, finding.words, now, due_at, server.dice)
+
+
+def _examine(server: Server, unit: Unit, audit: AuditRow) -> _Finding:
+    blobs, shape, key = server.storage.blobs, unit.header.shape, audit.run_key
+    [run] = (run for run in unit.runs if run.key == key)
+    start = start_of(
+        unit, run, {key: load_state(blobs, unit.starts[key], key)} if key in unit.starts else {}
+    )
+    replay = Replay(shape, run, load_dataset(blobs, unit.header.dataset), choose(shape))
+    if audit.kind == "divergence":
+        return _check_divergence(replay, start, audit)
+    reported = load_state(blobs, audit.states, key)
+    first, last = (
+        vouched_for(
+            shape, load_state(blobs, str(audit.proof), shown_as(key, step)), step, start, reported
+        )
+        for step in (audit.start_step, audit.end_step)
+    )
+    off, mismatch = replay.distance(first, last)
+    words = f"steps {first.step} to {last.step} of run {key} ended {off:.0%} away from a replay"
+    return _Finding("mismatch" if mismatch else "passed", words)
+
+
+def _check_divergence(replay: Replay, start: State, audit: AuditRow) -> _Finding:
+    ours = replay.train(start, audit.end_step, validate=True)[0]
+    if ours.diverged:
+        return _Finding("passed")
+    if replay.is_wild(start, ours):
+        return _Finding("passed", own_state=ours if ours.finite else None)
+    return _Finding("mismatch", f"run {audit.run_key} was said to diverge, and does not")

@@ -1,0 +1,98 @@
+"""Takes a submission in. It runs in a process of its own, where neither a bug in libhdf5 nor a
+million runs can trouble the server's other requests.
+"""
+
+import subprocess
+import sys
+
+from pydantic import BaseModel, ValidationError
+from sqlalchemy.exc import DBAPIError
+
+from server_stub.errors import RefusalError, refusal_of
+from server_stub.ledger import intake
+from server_stub.settings import Orders, Server
+from server_stub.storage import Storage
+from workunits.errors import FormatError, InputError
+from workunits.formats.dataset import read_info
+from workunits.processes import describe_exit, die_with_parent, start_child
+from workunits.spec.data import DatasetInfo
+from workunits.wire.messages import Submission, Submitted
+
+NO_PLUGINS = {"HDF5_PLUGIN_PRELOAD": "::"}
+_TIMEOUT_SECONDS = 1800
+
+
+class _Task(BaseModel):
+    orders: Orders
+    owner_id: int
+    submission: Submission
+    now: float
+
+
+class _Answer(BaseModel):
+    submitted: Submitted | None = None
+    status: int = 200
+    problem: str = ""
+
+
+def submit(server: Server, owner_id: int, submission: Submission) -> Submitted:
+    with server.storage.database.reading() as session:
+        for sha256 in filter(None, (submission.dataset, submission.test_dataset)):
+            intake.dataset_bytes(session, owner_id, sha256)
+    task = _Task(orders=server.orders, owner_id=owner_id, submission=submission, now=server.clock())
+    pipe = subprocess.PIPE
+    with start_child(__name__, environment=NO_PLUGINS, stdin=pipe, stdout=pipe) as child:
+        try:
+            said, _ = child.communicate(
+                task.model_dump_json(exclude_defaults=True).encode(), _TIMEOUT_SECONDS
+            )
+            answer = _Answer.model_validate_json(said)
+        except subprocess.TimeoutExpired:
+            child.kill()
+            raise InputError(
+                "The sweep took too long to take in. Submit it again to go on."
+            ) from None
+        except ValidationError:
+            raise FormatError(
+                f"The process that reads the sweep {describe_exit(child.wait())}. Submit it again."
+            ) from None
+    if answer.submitted is None:
+        raise refusal_of(answer.status, answer.problem)
+    return answer.submitted
+
+
+def _describe(storage: Storage, sha256: str) -> DatasetInfo:
+    path = storage.blobs.path(sha256)
+    try:
+        return read_info(path)
+    except FormatError as error:
+        raise FormatError(str(error).replace(str(path), "The dataset")) from None
+
+
+def _take_in(task: _Task) -> Submitted:
+    storage, given = Storage(task.orders.location), task.submission
+    data = _describe(storage, given.dataset)
+    test = _describe(storage, given.test_dataset) if given.test_dataset else None
+    suits = (data.task == "regression") == (given.sweep.task == "regression")
+    if not suits or set(data.rows) != {"train", "validation"}:
+        raise InputError("The dataset must hold training and validation rows for the sweep's task.")
+    if test and (set(test.rows), test.input, test.output) != ({"test"}, data.input, data.output):
+        raise InputError("The test dataset must hold test rows, shaped like the training rows.")
+    return intake.take_in(storage.database, task.owner_id, given, data, test, task.now)
+
+
+def main() -> None:
+    die_with_parent()
+    try:
+        answer = _Answer(submitted=_take_in(_Task.model_validate_json(sys.stdin.read())))
+    except InputError as error:
+        answer = _Answer(
+            status=error.status if isinstance(error, RefusalError) else 422, problem=str(error)
+        )
+    except (OSError, DBAPIError):
+        answer = _Answer(status=503, problem="The server's storage has a problem.")
+    print(answer.model_dump_json())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+"""A worker's round. Any number may share a project: doing a task twice does no harm."""
+
+import logging
+import time
+from typing import NoReturn
+
+from sqlalchemy.exc import DBAPIError
+
+from server_stub.ledger import scores
+from server_stub.settings import Server
+from server_stub.worker.auditor import audit_one
+from server_stub.worker.scorer import score_some
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS, _TROUBLE_SECONDS = 0.2, 2.0
+
+
+def work_once(server: Server) -> bool:
+    """Do a little of each kind of task, and say whether there was any."""
+    with server.storage.database.reading() as session:
+        undo, audit, score = scores.anything_due(session, server.clock())
+    if undo:
+        with server.storage.database.writing() as session:
+            scores.undo_some(session)
+    if audit:
+        audit_one(server)
+    if score:
+        score_some(server)
+    return undo or audit or score
+
+
+def work_for_ever(server: Server) -> NoReturn:
+    while True:
+        try:
+            if not work_once(server):
+                time.sleep(_POLL_SECONDS)
+        except (DBAPIError, OSError) as error:
+            log.warning("The storage has a problem: %s", getattr(error, "orig", error))
+            time.sleep(_TROUBLE_SECONDS)

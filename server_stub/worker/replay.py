@@ -1,0 +1,77 @@
+"""The server's side of an audit: taking some of a run's steps for itself."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from workunits.errors import FormatError
+from workunits.formats import marks
+from workunits.formats.dataset import Dataset
+from workunits.formats.state import State, check_array
+from workunits.spec.shape import Run, Shape
+from workunits.training.agreement import drift, nudged
+from workunits.training.cohort import Cohort
+from workunits.training.method import Method
+
+MOST_DRIFT = 0.1  # as a share of the distance travelled
+_CONTROLS = 4
+_WILD_GROWTH = 1e3  # of a loss, beyond which a run is on the brink of diverging
+
+
+@dataclass(frozen=True)
+class Replay:
+    shape: Shape
+    run: Run
+    dataset: Dataset
+    method: Method
+
+    def train(self, start: State, end_step: int, *, validate: bool) -> tuple[State, np.ndarray]:
+        """The state at `end_step`, or where the run ends before it; and the moments there."""
+        cohort = Cohort(
+            self.shape, [self.run], [start], self.dataset, self.method, validated=validate
+        )
+        while cohort.step < end_step and not (validate and cohort.any_ended):
+            cohort.advance(end_step - cohort.step)
+        return cohort.states()[0], cohort.stack.export()[1][0]
+
+    def distance(self, start: State, end: State) -> tuple[float, bool]:
+        """How far the host's end is from ours, and whether that is beyond doubt a mismatch.
+
+        Where training is chaotic, a nudge at the start carries the replay as far from itself, and
+        the stretch shows nothing.
+        """
+        ours, moments = self.train(start, end.step, validate=False)
+        if (off := drift(start.weights, ours.weights, moments, end.weights)) < MOST_DRIFT:
+            return off, False
+        for seed in range(_CONTROLS):
+            control = replace(start, weights=nudged(start.weights, seed))
+            theirs = self.train(control, end.step, validate=False)[0].weights
+            if not drift(start.weights, ours.weights, moments, theirs) < MOST_DRIFT / 2:
+                return off, False
+        return off, True
+
+    def is_wild(self, start: State, end: State) -> bool:
+        """Whether a run that stayed finite here could well have diverged elsewhere."""
+        sizes = [float(np.abs(state.weights).max()) for state in (start, end)]
+        losses = end.curve[: end.step // self.shape.epoch_steps]
+        grown = len(losses) > 0 and losses.max() > _WILD_GROWTH * losses[0].min()
+        return bool(grown or sizes[1] > _WILD_GROWTH * sizes[0])
+
+
+def vouched_for(shape: Shape, shown: State, step: int, start: State, reported: State) -> State:
+    """A state from a proof, if it is the one that the host committed to. Raises `FormatError`."""
+    if step == start.step:
+        return start
+    if step == reported.step:
+        return reported
+    count = shape.network.weight_count
+    check_array("weights", shown.weights, (count,), np.float32)
+    check_array("moments", shown.moments, (shape.moment_count, count), np.float32)
+    index = marks.marks_until(shape, step) - marks.marks_until(shape, start.step) - 1
+    if reported.marks[index].tolist() != [
+        marks.fingerprint(shown.weights),
+        marks.fingerprint(shown.moments),
+    ]:
+        raise FormatError(f"the state shown for step {step} is not the one committed to")
+    curve = np.zeros((-(-step // shape.epoch_steps), 2))
+    return State(step, shown.weights, shown.moments, curve, shown.moments[:0])

@@ -1,0 +1,108 @@
+"""The gateway to a researcher's own HDF5 files, which are read only on their own machine."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import h5py
+import hdf5plugin  # noqa: F401  (importing it registers Blosc, LZ4, Zstandard and others)
+import numpy as np
+
+from workunits.errors import InputError
+
+File: TypeAlias = h5py.File
+Group: TypeAlias = h5py.Group
+Array: TypeAlias = h5py.Dataset
+
+_CHUNK_CACHE_BYTES = 64_000_000
+_RESAVE = "Load it, and save the arrays with h5py."
+_LOOKALIKES = (
+    (
+        b"version https://git-lfs",
+        "a Git LFS pointer, not the data. Fetch that with `git lfs pull`.",
+    ),
+    (b"/annex/objects", "a git-annex pointer, not the data. Fetch that with `git annex get`."),
+    (b"<", "a web page. Download the file itself, by its 'raw' or 'download' link."),
+    (b"MATLAB 5", "a MATLAB 5 file, which is not HDF5. Save it again with `save -v7.3`."),
+    (b"CDF", "a netCDF 3 file, which is not HDF5. Convert it with `nccopy -k nc4`."),
+    (b"\x0e\x03\x13\x01", "an HDF4 file. Convert it with `h4toh5`."),
+    (b"\x93NUMPY", f"a NumPy file. {_RESAVE}"),
+    (b"PK\x03\x04", f"a zip archive, such as .npz, .pt or .keras. {_RESAVE}"),
+    (b"\x1f\x8b", "compressed with gzip. Unpack it first."),
+    (b"PAR1", f"a Parquet file. {_RESAVE}"),
+    (b"\x80", f"a Python pickle. {_RESAVE}"),
+)
+_FILTER_NAMES = {305: "LZO", 4: "SZIP"}
+
+
+def open_foreign(path: Path) -> File:
+    """Raises `InputError` with what the file is instead. Locking would fail on NFS."""
+    try:
+        with path.open("rb") as raw:
+            start = raw.read(512).removeprefix(b"\xef\xbb\xbf").lstrip()
+    except OSError as error:
+        raise InputError(f"{path} can't be read: {error.strerror}. Check the path.") from None
+    if not h5py.is_hdf5(path):
+        known = (words for signature, words in _LOOKALIKES if start.startswith(signature))
+        other = "not an HDF5 file. Save the data with h5py." if start else "empty. Fetch it again."
+        raise InputError(f"{path} is {next(known, other)}")
+    try:
+        return h5py.File(path, "r", locking=False, rdcc_nbytes=_CHUNK_CACHE_BYTES)
+    except OSError as error:
+        raise InputError(f"{path} can't be opened: {error}. Fetch or save it again.") from None
+
+
+def is_saved_model(file: File) -> bool:
+    marks = {"keras_version", "model_config", "layer_names"}
+    return bool(marks.intersection(file.attrs)) or {"layers", "vars"} <= set(file)
+
+
+def find(group: Group, name: str) -> Array | Group | None:
+    try:
+        return group.get(name) if name else None
+    except (OSError, RuntimeError, ValueError, TypeError):  # a broken link, or a path through data
+        return None
+
+
+def walk(group: Group, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, Array | Group]]:
+    """Arrays, and the groups that are pandas frames. Other programs' indices are left out."""
+    for name in group:
+        item = find(group, name) if isinstance(name, str) else None
+        if item is None or name.startswith(("_i_", "#")):
+            continue
+        if isinstance(item, Array) or attribute(item, "pandas_type") is not None:
+            yield prefix + name, item
+        elif isinstance(item, Group) and depth < 8:
+            yield from walk(item, f"{prefix}{name}/", depth + 1)
+
+
+def attribute(item: Array | Group, name: str) -> Any:
+    """Text as `str`, and an array of one number as that number."""
+    try:
+        value = item.attrs.get(name)
+    except (OSError, TypeError):
+        return None
+    if isinstance(value, np.ndarray) and value.size == 1:
+        value = value.ravel()[0]
+    return value.decode("latin-1") if isinstance(value, bytes) else value
+
+
+def is_text(dtype: np.dtype[Any]) -> bool:
+    return h5py.check_string_dtype(dtype) is not None
+
+
+def missing_filter(array: Array) -> str | None:
+    """Such an array lists well, and then fails to read with words about a plugin folder."""
+    settings = array.id.get_create_plist()
+    for index in range(settings.get_nfilters()):
+        code, _, _, name = settings.get_filter(index)
+        if not h5py.h5z.filter_avail(code):
+            return _FILTER_NAMES.get(code) or name.decode(errors="replace") or f"filter {code}"
+    return None
+
+
+def missing_source(array: Array) -> str | None:
+    """A virtual array whose source file is gone reads as zeros, and says nothing."""
+    folder = Path(array.file.filename).parent
+    names = (source.file_name for source in array.virtual_sources()) if array.is_virtual else ()
+    return next((name for name in names if name != "." and not (folder / name).exists()), None)

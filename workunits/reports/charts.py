@@ -1,0 +1,124 @@
+"""Charts, each as the `src` of an image. As images, nothing in them can act on a page."""
+
+import base64
+import io
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator
+
+from workunits.reports.summary import Setting, show
+from workunits.wire.messages import RunResult
+
+_MOST_POINTS, _MOST_EPOCHS = 1500, 300
+_BLUE, _GREY = "#1f6fb2", "#9aa3ad"
+_LOCK = threading.Lock()  # matplotlib's settings are global
+_STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "mlcrunch",
+    "text.parse_math": False,
+    "font.size": 11,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#e6e9ec",
+}
+
+
+@contextmanager
+def _axes(x_label: str, y_label: str) -> Iterator[Axes]:
+    with _LOCK, matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
+        axes = Figure(figsize=(5.2, 3.4), layout="constrained").add_subplot()
+        axes.set(xlabel=x_label, ylabel=y_label)
+        yield axes
+
+
+def _source(axes: Axes) -> str:
+    svg = io.BytesIO()
+    axes.figure.savefig(
+        svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format"))
+    )  # type: ignore[union-attr]
+    return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+
+def _scale(axes: Axes, which: str, values: Sequence[float]) -> None:
+    """Logarithmic, where the values are positive and span enough."""
+    if values and min(values) > 0 and max(values) / min(values) > 20:
+        getattr(axes, f"set_{which}scale")("log")
+        axis = getattr(axes, f"{which}axis")
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axis.set_minor_formatter(FuncFormatter(lambda *_: ""))
+
+
+def learning_curves(settings: Sequence[Setting]) -> str:
+    """Each setting's mean over seeds: validation solid, and training dotted."""
+    with _axes("epoch", "loss") as axes:
+        shown: list[float] = []
+        for rank, setting in enumerate(settings):
+            epochs, means = _mean_curve(setting.runs)
+            marker = "o" if len(epochs) == 1 else ""
+            [line] = axes.plot(
+                epochs, means[:, 1], marker=marker, label=setting.label[:40] or "all runs"
+            )
+            axes.plot(epochs, means[:, 0], ":", color=line.get_color(), zorder=-rank)
+            shown += means[np.isfinite(means)].tolist()
+        _scale(axes, "y", shown)
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.legend(fontsize=9, frameon=False)
+        return _source(axes)
+
+
+def _mean_curve(runs: Sequence[RunResult]) -> tuple[np.ndarray, np.ndarray]:
+    """Runs that stopped early count for as long as they ran."""
+    longest = max(len(run.curve) for run in runs)
+    sums, counts = np.zeros((longest, 2)), np.zeros((longest, 1))
+    for run in runs:
+        sums[: len(run.curve)] += np.array(run.curve, float).reshape(-1, 2)
+        counts[: len(run.curve)] += 1
+    kept = np.unique(np.linspace(0, longest - 1, min(longest, _MOST_EPOCHS)).astype(int))
+    return kept + 1, (sums / counts)[kept]
+
+
+def against_parameter(runs: Sequence[RunResult], name: str, figure: str) -> str:
+    """A dot for each run. Those that halving stopped are grey."""
+    runs = runs[:: -(-len(runs) // _MOST_POINTS)]
+    given = [run.parameters.get(name) for run in runs]
+    with _axes(name, figure) as axes:
+        numeric = all(isinstance(value, int | float) for value in given)
+        if numeric and len(set(given)) > 8:
+            places = [float(str(value)) for value in given]
+            _scale(axes, "x", places)
+        else:
+            names = list(dict.fromkeys(map(show, sorted(given) if numeric else given)))  # type: ignore[type-var]
+            jitter = np.random.default_rng(0).uniform(-0.12, 0.12, len(given))
+            places = [
+                names.index(show(value)) + off for value, off in zip(given, jitter, strict=True)
+            ]
+            axes.set_xticks(
+                range(len(names)), [text[:16] for text in names], rotation=30 * (len(names) > 5)
+            )
+            axes.set_xlim(-0.5, len(names) - 0.5)
+        figures = [getattr(run, figure) for run in runs]
+        colours = [_BLUE if run.status == "done" else _GREY for run in runs]
+        axes.scatter(places, figures, 16, colours, alpha=0.7, linewidths=0)
+        _scale(axes, "y", figures)
+        return _source(axes)
+
+
+def throughput_curve(points: Sequence[tuple[int, float]], count: int) -> str:
+    with _axes("pipelines", "steps a second") as axes:
+        counts, rates = zip(*sorted((n, min(max(r, 0), 1e15)) for n, r in points), strict=True)
+        axes.bar(
+            list(map(str, counts)),
+            rates,
+            0.6,
+            color=[_BLUE if n == count else _GREY for n in counts],
+        )
+        axes.set_xlim(-0.6, max(4, len(counts)) - 0.4)
+        return _source(axes)

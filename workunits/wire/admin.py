@@ -1,0 +1,89 @@
+"""The messages of a server's administration."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from workunits.spec.sweep import NAME_PATTERN, Tags
+from workunits.wire.messages import Message, Tally, Word
+
+Name = Annotated[str, Field(pattern=NAME_PATTERN)]
+Role = Literal["admin", "researcher"]
+Secret = Annotated[Word, Field(min_length=32)]  # The caller picks it, so that it may ask again.
+
+
+class InviteTerms(Message):
+    code: Secret | None = None  # None lets anyone join
+    uses: int | None = Field(default=None, ge=1, lt=2**31)
+    seconds: float | None = Field(default=None, gt=0, le=1e10)  # until it expires
+    tags: Tags = Field(default_factory=list, max_length=100)
+    trusted: bool = False
+
+
+class Invite(Message):
+    name: str
+    open: bool
+    valid: bool
+    uses_left: int | None
+    expires_at: float | None
+    tags: list[str]
+    trusted: bool
+
+
+class Invites(Message):
+    invites: list[Invite]
+
+
+class AccountChange(Message):
+    """What is left out stays as it is."""
+
+    token: Secret | None = None
+    role: Role | None = None
+    quota_bytes: Tally | None = None
+
+
+class Account(Message):
+    name: str
+    role: Role
+    revoked: bool
+    quota_bytes: int | None
+    used_bytes: int
+
+
+class Accounts(Message):
+    accounts: list[Account]
+
+
+class HostChange(Message):
+    """What is left out stays as it is."""
+
+    trusted: bool | None = None
+    tags: Tags | None = Field(default=None, max_length=100)
+    blocked: bool | None = None
+    redo: bool = False  # with `blocked`: have its unaudited work done again
+
+
+class Host(Message):
+    id: int
+    name: str
+    tags: list[str]
+    trusted: bool
+    blocked: str | None  # why
+    credit_flop: float
+    pipelines: int
+    quota: int
+    audits_passed: int  # in a row
+    strikes: float
+    seen_at: float
+
+    @property
+    def standing(self) -> str:
+        if self.blocked or self.trusted:
+            return "blocked" if self.blocked else "trusted"
+        strikes = f", {self.strikes:.1f} strikes" if self.strikes else ""
+        return f"{self.audits_passed} audits passed{strikes}"
+
+
+class HostPage(Message):
+    hosts: list[Host]
+    next: int | None
