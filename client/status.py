@@ -113,7 +113,7 @@ def reason(state: HostState) -> str | None:
 
 
 def _reasons(state: HostState) -> Iterator[str]:
-    devices, stages = state.devices.values(), {unit.stage for unit in state.units.values()}
+    devices = state.devices.values()
     if state.stopping:
         yield "It is stopping."
     if state.total_count == 0:
@@ -122,17 +122,20 @@ def _reasons(state: HostState) -> Iterator[str]:
         yield f"Nothing may train: {whys.pop() if len(whys) == 1 else listed}".rstrip(".") + "."
     if any(pipeline.working for pipeline in state.pipelines.values()):
         yield "The card is cooling down (gpu.max_temperature)."
+    yield from _why_no_work(state)
+
+
+def _why_no_work(state: HostState) -> Iterator[str]:
     if state.trouble:
         yield state.trouble
-    if UnitStage.FETCHING in stages:
+    if any(unit.stage == UnitStage.FETCHING for unit in state.units.values()):
         yield "Work is being downloaded."
     if fetching.finishing(state):
         yield "It takes no new work, after `mlcrunch finish`. Undo that with `mlcrunch resume`."
     if fetching.uploads_lag(state):
         yield "Results must be uploaded before more work is fetched."
-    for device in devices:
-        if device.last_fault:
-            yield f"It waits before asking for more work, since the last failed: {device.last_fault}"
+    for fault in filter(None, (device.last_fault for device in state.devices.values())):
+        yield f"It waits before asking for more work, since the last failed: {fault}"
     if state.denial:
         yield state.denial.reason or "The server has no work."
 

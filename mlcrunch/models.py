@@ -23,7 +23,7 @@ class Model(nn.Sequential):
 
     def forward(self, input: Tensor) -> Tensor:
         if self.header is None:
-            return torch.as_tensor(super().forward(input))
+            return self._layers(input)
         recipe, dims, like = self.header.recipe, self.header.network.input, next(self.parameters())
         x = torch.as_tensor(input, device=like.device)
         if x.dim() == len(recipe.order) + 1:
@@ -33,11 +33,16 @@ class Model(nn.Sequential):
         if recipe.inputs is not None:
             mean, deviation = _along(recipe.inputs, x)
             x = (x.to(mean.dtype) - mean) / deviation
-        y: Tensor = super().forward(x.to(like.dtype))
+        y = self._layers(x.to(like.dtype))
         if recipe.targets is not None:
             mean, deviation = _along(recipe.targets, y)
             y = (y * deviation + mean).to(y.dtype)
         return y
+
+    def _layers(self, x: Tensor) -> Tensor:
+        for layer in self:
+            x = layer(x)
+        return x
 
 
 def _along(scaling: Scaling, x: Tensor) -> tuple[Tensor, Tensor]:

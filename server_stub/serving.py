@@ -127,4 +127,6 @@ def _address(listening: Listening, listener: socket.socket, certificate: Path | 
     scheme, port = "https" if certificate else "http", listener.getsockname()[1]
     url = f"{scheme}://[{name}]:{port}" if ":" in name else f"{scheme}://{name}:{port}"
     url = split_address(listening.public_url)[0] if listening.public_url else url
-    return join_address(url, certificate and tls.fingerprint_to_pin(certificate, listening.key))
+    return join_address(
+        url, tls.fingerprint_to_pin(certificate, listening.key) if certificate else None
+    )

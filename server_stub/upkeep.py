@@ -90,9 +90,9 @@ def back_up(storage: Storage, target: Path) -> int:
     target.chmod(0o700)
     copied = 0
     with drafting(target / "project.sqlite") as draft:
-        with closing(sqlite3.connect(folder / "project.sqlite")) as source:
-            with closing(sqlite3.connect(draft)) as copy:
-                source.backup(copy)
+        source, copy = sqlite3.connect(folder / "project.sqlite"), sqlite3.connect(draft)
+        with closing(source), closing(copy):
+            source.backup(copy)
         for sha256, _, _ in storage.blobs.listing():
             if not (path := target / "blobs" / sha256[:2] / sha256).exists():
                 path.parent.mkdir(exist_ok=True)

@@ -50,9 +50,8 @@ def _check_commitment(header: UnitHeader, state: State, start: State | None) -> 
     if state.diverged:
         return
     if marks.is_mark(shape, state.step):
-        if int(state.marks[-1, 0]) != marks.fingerprint(state.weights) or (
-            len(state.moments) and int(state.marks[-1, 1]) != marks.fingerprint(state.moments)
-        ):
+        uploaded = [state.weights, state.moments] if len(state.moments) else [state.weights]
+        if state.marks[-1, : len(uploaded)].tolist() != list(map(marks.fingerprint, uploaded)):
             raise FormatError("the weights are not those of the last mark")
     epochs_before = header.start_step // shape.epoch_steps
     if start and not np.array_equal(state.curve[:epochs_before], start.curve[:epochs_before]):

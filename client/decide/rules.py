@@ -71,7 +71,7 @@ def _own(state: HostState, device: Device, readings: Readings, now: float) -> It
         if device.settings.yield_to_other_programs and now < device.yields_until:
             yield "another program is using the card (gpu.yield_to_other_programs)"
     elif cpu.pause_above_load is not None and _lasting_load(state, now) > cpu.pause_above_load:
-        yield f"other programs use over {cpu.pause_above_load:.0%} of the CPU (cpu.pause_above_load)"
+        yield f"other programs' load is over {cpu.pause_above_load:.0%} (cpu.pause_above_load)"
 
 
 def _lasting_load(state: HostState, now: float) -> float:

@@ -88,8 +88,7 @@ class ProgramWatch:
 
     def _scan(self, now: float) -> None:
         if now - self._cleared_at >= _RESCAN_SECONDS:
-            self._names, self._cleared_at = dict.fromkeys(self._names, set()), now
-            self._young = set(self._names)
+            self._young, self._cleared_at = set(self._names), now
         pids, known = set(psutil.pids()), self._names
         settled = known.keys() - self._young
         self._names = {pid: known[pid] if pid in settled else _names_of(pid) for pid in pids}

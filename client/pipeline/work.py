@@ -11,7 +11,7 @@ from client.pipeline.channel import Channel
 from client.pipeline.hardware import Processor
 from workunits.errors import FormatError
 from workunits.files import write_whole
-from workunits.formats.state import encode_states, read_states
+from workunits.formats.state import State, encode_states, read_states
 from workunits.formats.unit import Unit
 from workunits.training.choice import choose
 from workunits.training.method import Method
@@ -118,7 +118,7 @@ class Workbench:
             inputs.load_dataset(unit, command.blobs),
             inputs.load_starts(unit, command.blobs),
         )
-        ends, shown = read_states(command.checkpoint), {}
+        ends, shown = read_states(command.checkpoint), dict[str, State]()
         for run in unit.runs:
             steps = {s for c in command.challenges if c.run == run.key for s in (c.start, c.end)}
             if steps:

@@ -246,9 +246,7 @@ def host(
     now = _call(
         server, token, "PATCH", f"hosts/{number}", wire.Host, parse(wire.HostChange, change)
     )
-    click.echo(
-        f"Host {now.id}, {now.name}: {now.blocked or now.standing}; tags: {' '.join(now.tags) or 'none'}"
-    )
+    click.echo(f"Host {now.id}, {now.name}: {now.standing}; tags: {' '.join(now.tags) or 'none'}")
 
 
 def _open(folder: Path, database: str | None, store: str | None) -> "Storage":

@@ -91,10 +91,12 @@ def print_dry_run(prepared: Prepared) -> None:
     flop = sum(shape.flop_until(shape.steps) * count for shape, count in shapes)
     stored = sum(shape.result_bytes * count for shape, count in shapes)
     bound = "at most " * bool(spec.halving or any(shape.keeps_best for shape in by_size))
+    core = show_seconds(flop / _CORE_FLOP_PER_SECOND)
+    memory, data = max(shape.run_bytes for shape in by_size), prepared.data.dataset.stat().st_size
     click.echo(
-        f"\nWork:    {bound}{show_flop(flop)}, or roughly {show_seconds(flop / _CORE_FLOP_PER_SECOND)} of one core\n"
-        f"Memory:  about {show_bytes(max(shape.run_bytes for shape in by_size))} for the largest run\n"
-        f"Results: about {show_bytes(stored)}, beside {show_bytes(prepared.data.dataset.stat().st_size)} of data"
+        f"\nWork:    {bound}{show_flop(flop)}, or roughly {core} of one core\n"
+        f"Memory:  about {show_bytes(memory)} for the largest run\n"
+        f"Results: about {show_bytes(stored)}, beside {show_bytes(data)} of data"
     )
     if not math.isfinite(loss := take_one_step(prepared)):
         raise MlcrunchError("The first step's loss is not finite. Set `data.normalize: standard`.")

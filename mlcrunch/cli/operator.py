@@ -60,11 +60,11 @@ def serve(
     from server_stub.storage import Location
 
     def announce(announced: serving.Announcement) -> None:
-        token = folder.absolute() / "admin.token"
+        token, invite = folder.absolute() / "admin.token", announced.invite_code or "CODE"
         secret = f"$(cat {shlex.quote(str(token))})" if token.exists() else "TOKEN"
         click.echo(
             f"Serving {folder} at {announced.address.partition('#')[0]}\n\n"
-            f"Volunteers:\n  mlcrunch join {announced.address} --invite {announced.invite_code or 'CODE'}\n"
+            f"Volunteers:\n  mlcrunch join {announced.address} --invite {invite}\n"
             f"Researchers:\n  export MLCRUNCH_SERVER={announced.address} MLCRUNCH_TOKEN={secret}"
         )
 

@@ -103,7 +103,8 @@ class _Importer:
             if not alike:
                 raise column.error(
                     f"has rows of shape {column.dims}, but {model.label} has {model.dims}"
-                    f"{' and another type' * (column.text != model.text)}. Every split needs the same."
+                    f"{' and another type' * (column.text != model.text)}. "
+                    "Every split needs the same."
                 )
         _check_size(_Part(source))
         return _Part(source)
@@ -132,7 +133,7 @@ class _Importer:
             tokens=self._tokens(parts) if self._wanted == "tokens" and not recipe.inputs else None,
             unit_targets=targets.low >= 0 and targets.high <= 1 and not recipe.targets,
         )
-        for_hosts = {split: part for split, part in parts.items() if split != "test"}
+        for_hosts: dict[Split, _Part] = {s: part for s, part in parts.items() if s != "test"}
         written = self._write_file(folder / "dataset.h5", info, for_hosts)
         if "test" in parts:
             self._write_file(folder / "test.h5", info, {"test": parts["test"]})

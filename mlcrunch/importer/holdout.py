@@ -54,5 +54,5 @@ def _require_every_class(source: Source, targets: Targets, training_rows: int) -
         if (np.unique(labels[:training_rows]) >= 0).sum() < len(targets.classes) or (
             sorted_rows and in_tail < len(targets.classes)
         ):
-            problem = "the rows are sorted by class, so their tail is no fair sample. Use `tail_per_class`."
+            problem = "the rows are sorted by class, so the tail is unfair. Use `tail_per_class`."
             raise SettingError(("split",), problem)

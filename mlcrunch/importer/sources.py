@@ -69,7 +69,8 @@ class Column:
 
 
 def row_of(marks: NDArray[np.bool_], rows: slice) -> str:
-    return f"row {rows.start + int(marks.reshape(len(marks), -1).any(axis=1).argmax())} (counting from 0)"
+    first = int(marks.reshape(len(marks), -1).any(axis=1).argmax())
+    return f"row {rows.start + first} (counting from 0)"
 
 
 @dataclass(frozen=True)

@@ -80,7 +80,7 @@ class Targets:
             if not self.ignore_missing and (words == "").any():
                 raise column.error(f"has an empty label in {row_of(words == '', rows)}. {_IGNORE}")
             return words, words != ""
-        present = ~np.isnan(block) if block.dtype.kind == "f" else np.ones(block.shape, bool)
+        present: Any = ~np.isnan(block) if block.dtype.kind == "f" else np.ones(block.shape, bool)
         if self.one_hot:
             present = present.all(axis=-1)
             if (broken := present & ~_is_one_hot(block)).any():

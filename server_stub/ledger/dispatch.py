@@ -106,9 +106,9 @@ def _choose_shape(session: Session, sweep: SweepRow, asker: Asker) -> ShapeRow |
         ShapeRow.run_bytes <= asker.request.memory_bytes,
         ShapeRow.state_bytes <= asker.disk_for(sweep) // 2,
     )
-    if (key := asker.request.preferred_shape) is not None:
-        if (shape := session.scalar(fitting.filter_by(key=key))) and asker.can_train(shape):
-            return shape
+    key = asker.request.preferred_shape
+    if key and (shape := session.scalar(fitting.filter_by(key=key))) and asker.can_train(shape):
+        return shape
     while (shape := session.scalar(fitting.order_by(ShapeRow.id).limit(1))) is not None:
         if asker.can_train(shape):
             return shape

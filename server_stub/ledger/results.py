@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from sqlalchemy import Select, select
@@ -19,7 +20,7 @@ from workunits.wire.messages import RunPage, RunResult
 PAGE_RUNS = 1000
 
 
-def _runs(sweep: SweepRow) -> Select[tuple[RunRow]]:
+def _runs(sweep: SweepRow) -> Select[Any]:
     whole = (undefer(RunRow.parameters), undefer(RunRow.curve))
     return select(RunRow).filter_by(sweep_id=sweep.id).options(*whole)
 

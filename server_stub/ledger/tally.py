@@ -47,7 +47,7 @@ def recount(session: Session, sweep: SweepRow) -> None:
         .filter_by(sweep_id=sweep.id)
         .group_by(RunRow.stage)
     ).all():
-        counts[stage] = count
+        counts[Stage(stage)] = count
         sweep.steps += int(target)
         sweep.steps_done += int(head if stage in UNDER_WAY else target)
     for stage, count in counts.items():

@@ -42,10 +42,10 @@ class Database:
     @contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[Session]:
         """Alone among writers. If `durable`, it is on the disk by the time that the block ends."""
-        with self._thread_lock, self._among_processes():
-            with Session(self._writers[durable], expire_on_commit=False) as session:
-                yield session
-                session.commit()
+        session = Session(self._writers[durable], expire_on_commit=False)
+        with self._thread_lock, self._among_processes(), session:
+            yield session
+            session.commit()
 
     def _among_processes(self) -> AbstractContextManager[Any]:
         lock = self._file_lock

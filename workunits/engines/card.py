@@ -20,14 +20,15 @@ def problem(capability: tuple[int, int] | None) -> str | None:
 
 
 def _remedy(capability: tuple[int, int] | None) -> str:
-    index = "--index-url https://download.pytorch.org/whl"
+    install = "pip install --force-reinstall --index-url https://download.pytorch.org/whl"
+    older = f"{install}/cu126 'torch<2.15'"
     if capability is not None and capability < (7, 5):
-        return f"Install a build for older cards: pip install --force-reinstall 'torch<2.15' {index}/cu126"
+        return f"Install a build for older cards: {older}"
     if torch.version.cuda is None:
-        return f"Install a CUDA build: pip install --force-reinstall torch {index}/cu130"
+        return f"Install a CUDA build: {install}/cu130 torch"
     return (
         f"Upgrade the NVIDIA driver to one for CUDA {torch.version.cuda}, or install a build for "
-        f"older drivers: pip install --force-reinstall 'torch<2.15' {index}/cu126"
+        f"older drivers: {older}"
     )
 
 

@@ -1,12 +1,14 @@
 """The losses, in torch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from workunits.spec.shape import Shape
 
-_ELEMENTWISE = {
+_ELEMENTWISE: dict[str, Callable[..., Tensor]] = {
     "mse": functional.mse_loss,
     "l1": functional.l1_loss,
     "huber": functional.huber_loss,

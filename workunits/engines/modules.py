@@ -83,7 +83,7 @@ class Positional(nn.Module):
 
 class Residual(nn.Sequential):
     def forward(self, input: Tensor) -> Tensor:
-        inner: Tensor = super().forward(input)
+        inner: Tensor = super().forward(input)  # type: ignore[no-untyped-call]
         return input + inner
 
 
@@ -110,7 +110,7 @@ class Transformer(nn.TransformerEncoderLayer):
             Dropout(layer.dropout, position + site) for site in range(layer.dropouts)
         )
 
-    def _sa_block(self, x: Tensor, *_: object, **__: object) -> Tensor:  # type: ignore[override]
+    def _sa_block(self, x: Tensor, *_: object, **__: object) -> Tensor:
         attention = self.self_attn
         projected = functional.linear(x, attention.in_proj_weight, attention.in_proj_bias)
         attended = attend(projected, attention.num_heads, self.share_dropout)
@@ -122,7 +122,8 @@ def attend(projected: Tensor, heads: int, drop: Callable[[Tensor], Tensor]) -> T
     parts = projected.chunk(3, -1)
     query, key, value = (part.unflatten(-1, (heads, -1)).transpose(-2, -3) for part in parts)
     shares = torch.softmax(query @ key.mT * query.shape[-1] ** -0.5, -1)
-    return (drop(shares) @ value).transpose(-2, -3).flatten(-2)
+    attended: Tensor = drop(shares) @ value
+    return attended.transpose(-2, -3).flatten(-2)
 
 
 def build_model(network: Network, weights: Floats, device: str = "cpu") -> nn.Sequential:

@@ -41,9 +41,9 @@ def _axes(x_label: str, y_label: str) -> Iterator[Axes]:
 
 def _source(axes: Axes) -> str:
     svg = io.BytesIO()
-    axes.figure.savefig(
-        svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Type", "Format"))
-    )  # type: ignore[union-attr]
+    assert isinstance(axes.figure, Figure)
+    unsigned = dict.fromkeys(("Date", "Creator", "Type", "Format"))
+    axes.figure.savefig(svg, format="svg", metadata=unsigned)
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 

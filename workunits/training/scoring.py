@@ -64,5 +64,5 @@ def _errors(loss: Loss, outputs: Doubles, y: NDArray[Any]) -> Doubles:
     error: Doubles = outputs - y
     if loss == "huber":
         slope = error.clip(-1, 1)
-        return slope * (error - slope / 2)
+        return np.asarray(slope * (error - slope / 2))
     return np.square(error, out=error) if loss == "mse" else np.abs(error, out=error)

@@ -25,7 +25,8 @@ def _shape(model: list[object], dims: Dims, task: Task, batch_size: int, rows: i
 
 
 def _dense(*sizes: int) -> list[object]:
-    return [entry for size in sizes for entry in ({"linear": size}, "relu")][:-1]
+    model: list[object] = [entry for size in sizes for entry in ({"linear": size}, "relu")]
+    return model[:-1]
 
 
 _LATCH = [{"gru": {"size": 12, "layers": 4}}, *[{"linear": 12}] * 4, {"linear": 8}]

@@ -159,13 +159,15 @@ class Transport:
             return
         headers = {"Range": f"bytes={have}-"} if have else {}
         try:
-            with self._send("GET", path, headers=headers) as response:
-                with partial.open("ab" if response.status_code == 206 else "wb") as file:
-                    for chunk in response.iter_content(_CHUNK_BYTES):
-                        file.write(chunk[: size - file.tell()])
-                        meter(len(chunk))
-                        if file.tell() >= size:
-                            break
+            with (
+                self._send("GET", path, headers=headers) as response,
+                partial.open("ab" if response.status_code == 206 else "wb") as file,
+            ):
+                for chunk in response.iter_content(_CHUNK_BYTES):
+                    file.write(chunk[: size - file.tell()])
+                    meter(len(chunk))
+                    if file.tell() >= size:
+                        break
         except RefusedError as refusal:
             if refusal.status != 416:  # or else there is no more, and the hash will tell
                 raise
@@ -184,7 +186,7 @@ class Transport:
     @contextmanager
     def _send(self, method: str, path: str, **options: Any) -> Iterator[requests.Response]:
         """Only a download may be sent elsewhere, and the token never goes with it."""
-        options = {"timeout": _TIMEOUT_SECONDS, "stream": True} | options
+        options = {"timeout": _TIMEOUT_SECONDS, "stream": True, **options}
         response = self._session.request(method, self.url + path, auth=self._bearer, **options)
         if response.is_redirect and method == "GET" and path.startswith("/v1/blobs/"):
             response.close()
@@ -219,7 +221,7 @@ class _Pinned(requests.adapters.HTTPAdapter):
         host, _ = super().build_connection_pool_key_attributes(*given, **named)
         return host, {"cert_reqs": "CERT_NONE", "assert_fingerprint": self._fingerprint}
 
-    def cert_verify(self, *_: Any) -> None:  # type: ignore[override]
+    def cert_verify(self, *_: Any) -> None:
         """urllib3 checks the fingerprint, before a byte of any request is sent."""
 
 

@@ -10,6 +10,7 @@ from workunits.engines.fused.compiler import inline
 from workunits.engines.fused.vector import Vec, absolute, bits_as_number, shift_bits_left, where
 
 _LN2 = math.log(2)
+_DENSITY_AT_0 = 1 / math.sqrt(2 * math.pi)
 _LOG2_E = 1 / _LN2
 _MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
 # Adding this rounds to a whole number, and leaves it, biased, in the lowest bits.
@@ -78,7 +79,7 @@ def log1p(x: Vec) -> Vec:
 
 @inline
 def normal_density(x: Vec) -> Vec:
-    return exp(-0.5 * x * x) * (2 * math.pi) ** -0.5
+    return exp(-0.5 * x * x) * _DENSITY_AT_0
 
 
 @inline

@@ -55,8 +55,8 @@ def measure(loss: Loss, rows: int) -> tuple[float, float]:
                 losses = _one_against_all(y, label, loss.outputs, counted, dy)
         else:
             losses, counted = _numbers(loss, y, loss.targets + at * loss.outputs, real, dy)
-        summed += total(where(counted > 0.0, losses, 0.0))
-        terms += total(counted)
+        summed += float(total(where(counted > 0.0, losses, 0.0)))
+        terms += float(total(counted))
     return summed, terms
 
 

@@ -4,6 +4,7 @@ They are written as LLVM instructions, since Python's loops here unroll them for
 """
 
 from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 from llvmlite import ir
 from numba.core import cgutils
@@ -32,7 +33,7 @@ _HEIGHTS = (12, 8, 4, 2, 1) if AVX512 else (6, 4, 2, 1)
 TILE_HEIGHT = _HEIGHTS[0]
 _DOT_HEIGHTS, _DOT_WIDTHS = ((4, 1), (6, 3, 1)) if AVX512 else ((4, 1), (3, 1))
 
-_Value = ir.Value
+_Value: TypeAlias = ir.Value
 _INDEX = ir.IntType(64)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.typeconv import Conversion
+from numba.core.typeconv.castgraph import Conversion
 from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, lower_cast, models, register_model
 
@@ -88,7 +88,7 @@ def spread(builder: ir.IRBuilder, scalar: ir.Value, lanes: int = WIDTH) -> ir.Va
     return shuffle(builder, builder.insert_element(empty, scalar, INT32(0)), empty, [0] * lanes)
 
 
-@lower_cast(types.Number, _VecType)
+@lower_cast(types.Number, _VecType)  # type: ignore[untyped-decorator]
 def _from_number(context: Any, builder: ir.IRBuilder, of: Any, to: Any, value: ir.Value) -> Any:
     return spread(builder, context.cast(builder, value, of, types.float32))
 
@@ -106,7 +106,7 @@ def _define(function: Any, returns: Any, takes: list[Any], emit: Emit, only: Any
 
     infer_global(function, types.Function(Typing))
 
-    @lower_builtin(function, *takes)
+    @lower_builtin(function, *takes)  # type: ignore[untyped-decorator]
     def lower(context: Any, builder: ir.IRBuilder, _: Any, operands: Any) -> Any:
         result = emit(builder, *operands)
         return context.get_dummy_value() if result is None else result

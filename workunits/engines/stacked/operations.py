@@ -27,7 +27,7 @@ def convolve(layer: layers.Convolution, x: Tensor, weight: Tensor, bias: Tensor)
     y = apply(
         side_by_side, weight.flatten(0, 1), bias.flatten(), layer.stride, layer.margin, 1, runs
     )
-    return y.unflatten(1, (runs, -1)).transpose(0, 1)
+    return torch.unflatten(y, 1, (runs, -1)).transpose(0, 1)
 
 
 def layer_norm(x: Tensor, gain: Tensor, bias: Tensor) -> Tensor:
@@ -46,7 +46,7 @@ def batch_norm(x: Tensor, tensors: Sequence[Tensor], *, training: bool) -> Tenso
     if training:
         for kept, moved in zip(tensors[2:], (mean, variance), strict=True):
             kept.copy_(moved.view_as(kept))
-    return y.unflatten(1, (len(x), -1)).transpose(0, 1)
+    return torch.unflatten(y, 1, (len(x), -1)).transpose(0, 1)
 
 
 def embed(x: Tensor, weight: Tensor) -> Tensor:

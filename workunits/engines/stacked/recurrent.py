@@ -33,7 +33,7 @@ def run_by_run(layer: Recurrent, x: Tensor, tensors: Sequence[Tensor]) -> Tensor
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
         for index, (own, *weights) in enumerate(each):
             with torch.cuda.stream(streams[index % _STREAMS] if streams else None):
-                outputs.append(recur(own, start, weights, *settings)[0])  # type: ignore[operator]
+                outputs.append(recur(own, start, weights, *settings)[0])  # type: ignore[arg-type]
     return torch.stack(outputs)
 
 

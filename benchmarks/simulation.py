@@ -1,0 +1,230 @@
+"""A simulated host and server around the daemon's real decisions. Nothing here is a measurement."""
+
+import math
+import random
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from client.decide import decide, events, orders
+from client.decide.fetching import UNIT_SECONDS
+from client.decide.readings import CPU, GpuReading, Readings
+from client.decide.state import HostState
+from client.pipeline import protocol
+from client.preferences import Loaded
+from client.preferences.schema import Preferences
+from workunits.spec.schema import parse
+from workunits.wire.messages import Denial, Fault, Grant, HeartbeatReply, Receipt
+
+GB = 10**9
+STEP_FLOP = 10**6
+_WINDOW_SECONDS, _DRIFT_SECONDS = 30.0, 3600.0
+
+
+@dataclass
+class Card:
+    curve: Callable[[int], float]  # steps a second from so many pipelines together
+    memory_bytes: int = 1000 * GB
+    runs_out_at: float = math.inf  # so many pipelines run out of memory
+    stalls_at: float = math.inf
+    extra: dict[str, Any] = field(default_factory=dict)  # more of its reading
+    work: float = 0.0  # steps so far, without noise
+    drift: float = 0.0
+
+
+@dataclass(frozen=True)
+class Workload:
+    shape: str = "shape"
+    family: str = "family"
+    cost: float = 1.0  # of a step
+    memory_bytes: int = GB
+
+
+@dataclass
+class Process:
+    device: str
+    ready_at: float
+    lease: str | None = None
+    seconds: float = 0.0  # on this unit
+    duty: float = 1.0
+    deaf: bool = False  # it neither works nor obeys
+
+
+class Simulation:
+    def __init__(
+        self,
+        cards: Mapping[str, Card],
+        preferences: Mapping[str, Any] | None = None,
+        *,
+        cores: int = 64,
+        tick_seconds: float = 5.0,
+        start_seconds: float = 10.0,
+        noise: float = 0.0,
+        seed: int = 0,
+    ) -> None:
+        """A card named `cpu` is the CPU. `noise` is for a window, and comes with as much drift."""
+        given = {"cpu": {} if CPU in cards else {"max_cores": 0}, **(preferences or {})}
+        self.state = HostState(Loaded(parse(Preferences, given)))
+        self.cards, self.readings = cards, Readings(cores, 1000 * GB, 1000 * GB)
+        self.tick_seconds, self.start_seconds, self.noise = tick_seconds, start_seconds, noise
+        self.now, self.wall_offset, self.dice = 0.0, 0.0, random.Random(seed)
+        self.workload: Callable[[orders.RequestLease], Workload | None] = lambda _: Workload()
+        self.online = True
+        self.processes: dict[int, Process] = {}
+        self.leases: dict[str, tuple[Grant, Workload]] = {}
+        self.done: Counter[str] = Counter()  # steps, by lease
+        self.reports: list[tuple[str, Fault | None]] = []
+        self.orders: Counter[str] = Counter()
+        self._events: deque[events.Event] = deque()
+        self._unsent: list[orders.TransferOrder] = []
+
+    def run(self, seconds: float, each_tick: Callable[[], object] = lambda: None) -> None:
+        for _ in range(round(seconds / self.tick_seconds)):
+            self.read()
+            each_tick()
+            self.now += self.tick_seconds
+            for device, card in self.cards.items():
+                self._work(device, card)
+            self._drain()
+
+    def read(self, **changes: Any) -> None:
+        gpus = tuple(
+            GpuReading(uuid, "card", index, card.memory_bytes, self._free(uuid), **card.extra)
+            for index, (uuid, card) in enumerate(self.cards.items())
+            if uuid != CPU
+        )
+        self.readings = replace(self.readings, gpus=gpus, wall_time=self.now + self.wall_offset, **changes)
+        unsent, self._unsent = self._unsent, []
+        for order in unsent:
+            self._transfer(order)
+        self.send(events.HostRead(self.readings))
+
+    def send(self, event: events.Event) -> None:
+        self._events.append(event)
+        self._drain()
+
+    def training(self, device: str) -> list[int]:
+        return [n for n, p in self.processes.items() if p.device == device and p.lease and p.duty]
+
+    def _free(self, device: str) -> int:
+        used = sum(self._bytes(p) for p in self.processes.values() if p.device == device)
+        return max(0, self.cards[device].memory_bytes - used)
+
+    def _bytes(self, process: Process) -> int:
+        return self.leases[process.lease][1].memory_bytes if process.lease else 0
+
+    def _drain(self) -> None:
+        while self._events:
+            for order in decide(self.state, self._events.popleft(), self.now):
+                self.orders[type(order).__name__] += 1
+                if isinstance(order, orders.TransferOrder):
+                    self._transfer(order)
+                elif isinstance(order, orders.PipelineOrder) and (
+                    isinstance(order, orders.StartPipeline) or order.pipeline in self.processes
+                ):
+                    self._obey(order)
+
+    def _transfer(self, order: orders.TransferOrder) -> None:
+        if not self.online:
+            self._unsent.append(order)
+            if not self.state.trouble:
+                self._events.append(events.TransferFailed("The server can't be reached."))
+        elif isinstance(order, orders.RequestLease):
+            self._events.append(self._lease(order))
+        elif isinstance(order, orders.FetchUnit):
+            self._events.append(events.UnitFetched(order.lease))
+        elif isinstance(order, orders.SendHeartbeat):
+            reply = HeartbeatReply(settled=[], next_seconds=120, standing=self.state.standing)
+            self._events.append(events.HeartbeatAnswered(reply))
+        else:
+            self.reports.append((order.lease, getattr(order, "fault", None)))
+            self._events.append(events.ReportDelivered(order.lease, Receipt(accepted=1)))
+
+    def _lease(self, order: orders.RequestLease) -> events.Event:
+        if (workload := self.workload(order)) is None:
+            return events.LeaseDenied(Denial(retry_seconds=2))
+        step_flop, asked = int(STEP_FLOP * workload.cost), order.request
+        grant = Grant(
+            sweep="sweep",
+            shape=workload.shape,
+            family=workload.family,
+            runs=32,
+            steps=max(1, int(asked.seconds * asked.flop_per_second / step_flop)),
+            step_flop=step_flop,
+            run_bytes=workload.memory_bytes // 32,
+            state_bytes=10**6,
+            deadline_seconds=7200,
+            dataset="0" * 64,
+            dataset_bytes=10**6,
+            starts={},
+        )
+        self.leases[lease := f"{len(self.leases):032x}"] = grant, workload
+        return events.LeaseGranted(lease, grant)
+
+    def _obey(self, order: orders.PipelineOrder) -> None:
+        if isinstance(order, orders.StartPipeline):
+            self.processes[order.pipeline] = Process(order.device, self.now + self.start_seconds)
+            return
+        process = self.processes[order.pipeline]
+        if isinstance(order, orders.Throttle):
+            process.duty = order.duty
+        elif isinstance(order, orders.TrainUnit):
+            process.lease, process.seconds = order.lease, 0.0
+        elif isinstance(order, orders.ParkPipeline) and not process.deaf and process.lease:
+            self._say(order.pipeline, protocol.Parked())
+        elif isinstance(order, orders.KillPipeline) or (
+            isinstance(order, orders.StopPipeline) and not process.deaf
+        ):
+            self.end(order.pipeline)
+
+    def end(self, pipeline: int) -> None:
+        del self.processes[pipeline]
+        self._events.append(events.PipelineExited(pipeline, "was killed"))
+
+    def _say(self, pipeline: int, note: protocol.Note) -> None:
+        if not isinstance(note, protocol.Progress):
+            self.processes[pipeline].lease = None
+        self._events.append(events.PipelineSpoke(pipeline, note))
+
+    def _work(self, device: str, card: Card) -> None:
+        began = self.now - self.tick_seconds
+        own = {n: self.processes[n] for n in self.training(device)}
+        active = [n for n, process in own.items() if process.ready_at <= began and not process.deaf]
+        while active and (len(active) >= card.runs_out_at or self._overfull(device, card)):
+            self._say(active.pop(), protocol.Parked(cause="memory", stack_width=32))
+        if active and len(active) < card.stalls_at:
+            steps = card.curve(len(active)) * self.tick_seconds * own[active[0]].duty
+            card.work += steps
+            self._share_out(active, steps * self._luck(card) / len(active))
+
+    def _overfull(self, device: str, card: Card) -> bool:
+        own = (process for process in self.processes.values() if process.device == device)
+        return sum(map(self._bytes, own)) > card.memory_bytes
+
+    def _luck(self, card: Card) -> float:
+        """Drift wanders back to nothing over about an hour."""
+        kept = math.exp(-self.tick_seconds / _DRIFT_SECONDS)
+        card.drift = kept * card.drift + self.dice.gauss(0, self.noise * math.sqrt(1 - kept**2))
+        spread = self.noise * math.sqrt(_WINDOW_SECONDS / self.tick_seconds)
+        return max(0.05, 1 + card.drift + self.dice.gauss(0, spread))
+
+    def _share_out(self, pipelines: Sequence[int], work: float) -> None:
+        for pipeline in pipelines:
+            process = self.processes[pipeline]
+            grant, workload = self.leases[lease := str(process.lease)]
+            steps = max(1, round(work / workload.cost))
+            self.done[lease] += steps
+            process.seconds += self.tick_seconds
+            note = protocol.Progress(
+                steps=steps,
+                seconds=self.tick_seconds,
+                steps_done=min(self.done[lease], grant.steps),
+                engine="stacked",
+                stack_width=32,
+                ram_bytes=GB // 2,
+                device_bytes=None if process.device == CPU else workload.memory_bytes,
+            )
+            self._say(pipeline, note)
+            if self.done[lease] >= grant.steps or process.seconds >= UNIT_SECONDS:
+                self._say(pipeline, protocol.Ended())
