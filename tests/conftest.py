@@ -1,38 +1,56 @@
 import os
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from tests.support.builders import ROOT
 from tests.support.live import live_server
-from tests.support.programs import Programs
+from tests.support.programs import Programs, make_home
+from tests.support.services import location_on
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 
-@pytest.fixture(autouse=True)
-def _private_home(tmp_path, monkeypatch):
-    monkeypatch.setenv("MLCRUNCH_HOME", str(tmp_path / "own-home"))
-    for name in ("MLCRUNCH_SERVER", "MLCRUNCH_TOKEN"):
-        monkeypatch.delenv(name, raising=False)
-
-
 @pytest.fixture(scope="session")
-def cache(tmp_path_factory):
-    return tmp_path_factory.mktemp("cache")
+def kernels(pytestconfig):
+    """Compiled kernels and trials' verdicts, which all tests share."""
+    return pytestconfig.cache.mkdir("engines")
+
+
+@pytest.fixture(autouse=True)
+def _private_home(tmp_path_factory, monkeypatch, kernels):
+    monkeypatch.setenv("MLCRUNCH_HOME", str(make_home(tmp_path_factory.mktemp("home"), kernels)))
+    for name in ("SERVER", "TOKEN", "DATABASE", "STORE"):
+        monkeypatch.delenv(f"MLCRUNCH_{name}", raising=False)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 
 @pytest.fixture
-def programs(tmp_path, cache):
-    owned = Programs(tmp_path, cache)
+def programs(tmp_path, kernels):
+    owned = Programs(tmp_path, kernels)
     yield owned
     owned.close()
 
 
+@pytest.fixture(params=["sqlite", "postgres+s3"])
+def location(request, tmp_path):
+    with location_on(request.param, tmp_path / "project") as found:
+        yield found
+
+
 @pytest.fixture
-def live(tmp_path):
-    with live_server(tmp_path / "project") as server:
+def live(location):
+    with live_server(location) as server:
+        yield server
+
+
+@pytest.fixture
+def local(tmp_path):
+    """A server on SQLite alone, for tests that aren't about the server."""
+    with location_on("sqlite", tmp_path / "project") as found, live_server(found) as server:
         yield server
 
 

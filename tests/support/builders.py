@@ -1,6 +1,5 @@
 """Small shapes, datasets, units and sweep files."""
 
-import functools
 from pathlib import Path
 
 import h5py
@@ -8,31 +7,46 @@ import numpy as np
 import yaml
 
 from workunits.engines import StackSetup, open_stack
-from workunits.formats.dataset import Dataset, Rows
+from workunits.formats.dataset import Dataset
+from workunits.formats.rows import Rows
 from workunits.formats.state import starting_state
 from workunits.formats.unit import Unit, UnitHeader
 from workunits.spec.data import DatasetInfo
 from workunits.spec.layers import parse_layer
-from workunits.spec.shape import Network, Run, Shape
-from workunits.training.trainer import Method
+from workunits.spec.shape import USUAL_LOSS, Run, Shape
+from workunits.spec.network import Network
+from workunits.training.cohort import batch_order
+from workunits.training.method import Method
 
 ROOT = Path(__file__).parents[2]
 MLP = [{"linear": 7}, "relu", {"linear": "output"}]
 
 
 def make_shape(model=MLP, dims=(5,), outputs=3, **settings):
-    network = Network(input=dims, layers=tuple(parse_layer(entry, outputs) for entry in model))
+    network = Network(input=dims, layers=tuple(parse_layer(entry, outputs, 9) for entry in model))
     usual = {"data": "d", "rows": 50, "task": "regression", "optimizer": "adam"}
+    usual["loss"] = USUAL_LOSS[settings.get("task", "regression")]
     return Shape(network=network, **(usual | {"batch_size": 8, "epochs": 3} | settings))
 
 
-def make_rows(shape, count=None, seed=0):
+def make_rows(shape, count=None, seed=0, missing=0.0):
     random, count = np.random.default_rng(seed), count or shape.rows
     x = random.normal(size=(count, *shape.network.input)).astype(np.float32)
-    *positions, outputs = shape.network.output
+    if shape.network.layers[0].kind == "embedding":
+        x = random.integers(9, size=x.shape).astype(np.float32)
+    dims = (count, *shape.target)
     if shape.task == "classification":
-        return Rows(x, random.integers(outputs, size=(count, *positions), dtype=np.int32))
-    return Rows(x, random.normal(size=(count, *positions, outputs)).astype(np.float32))
+        y, absent = random.integers(max(2, shape.network.output[-1]), size=dims, dtype=np.int32), -1
+    elif shape.loss == "binary":
+        y, absent = random.integers(2, size=dims).astype(np.float32), np.nan
+    else:
+        y, absent = 1.5 * random.normal(size=dims).astype(np.float32), np.nan
+    y[random.random(dims) < missing] = absent
+    return Rows(x, y)
+
+
+def orders(shape, runs):
+    return np.stack([batch_order(shape, run.seed, 0) for run in runs])
 
 
 def make_dataset(shape):
@@ -47,9 +61,9 @@ def make_runs(shape, count=3):
     return [Run.of(shape, seed, 0.01 / (1 + seed), 0.05 * (seed % 3)) for seed in range(count)]
 
 
-def make_unit(shape, runs, start_step=0):
+def make_unit(shape, runs, start_step=0, marked=False):
     header = UnitHeader(
-        shape=shape, dataset="0" * 64, start_step=start_step, target_step=shape.steps
+        shape=shape, dataset="0" * 64, start_step=start_step, target_step=shape.steps, marked=marked
     )
     return Unit(header, runs, {})
 
@@ -62,7 +76,7 @@ def fresh_stack(engine, shape, runs, dtype=np.float32, **options):
 
 
 def method(engine, width=8):
-    return Method(functools.partial(open_stack, engine), width)
+    return Method(engine=engine, width=width)
 
 
 def distance(actual, expected):

@@ -1,37 +1,74 @@
 """A host's side of one lease, step by step, against a live server."""
 
+from client.pipeline import inputs
 from tests.support.builders import method
-from workunits.formats.dataset import read_dataset
 from workunits.formats.state import encode_states, read_states
 from workunits.formats.unit import read_unit
-from workunits.training.trainer import Trainer
-from workunits.wire.messages import Receipt, Report
+from workunits.training.proof import retrace, shown_as
+from workunits.training.trainer import Trainer, start_of
+from workunits.wire.messages import Proof, Receipt, Report
 
 
 class Borrowed:
     def __init__(self, live, host, **request):
-        self.host, (self.id, self.grant) = host, live.lease(host, **request)
+        self.live, self.host, (self.id, reply) = live, host, live.ask(host, **request)
+        self.grant = reply.grant
+        if self.grant is None:
+            return
         self.folder = live.folder.parent / self.id
         self.folder.mkdir()
         (self.folder / "unit").write_bytes(host.fetch(f"/v1/leases/{self.id}/unit"))
         self.unit = read_unit(self.folder / "unit")
-        for sha256 in (self.grant.dataset, *self.grant.starts):
-            host.download(sha256, self.folder / sha256)
+        self.shape, blobs = self.unit.header.shape, {}
+        for sha256, size in {self.grant.dataset: self.grant.dataset_bytes, **self.grant.starts}.items():
+            host.download(sha256, blobs.setdefault(sha256, self.folder / sha256), size)
+        self.dataset, self.starts = inputs.load_dataset(self.unit, blobs), inputs.load_starts(self.unit, blobs)
 
-    def train(self, **options):
-        starts = {}
-        for key, sha256 in self.unit.starts.items():
-            starts |= read_states(self.folder / sha256, [key])
-        dataset = read_dataset(self.folder / self.grant.dataset)
-        Trainer(self.unit, dataset, starts, self.folder / "states", method("stacked")).train(
-            **options
-        )
+    def __bool__(self):
+        return self.grant is not None
+
+    def train(self, engine="fused", **options):
+        Trainer(self.unit, self.dataset, self.starts, self.folder / "states", method(engine)).train(**options)
         return read_states(self.folder / "states")
 
+    def upload(self, states):
+        (self.folder / "upload").write_bytes(encode_states(states))
+        return self.host.upload(self.folder / "upload", {"lease": self.id})
+
     def report(self, states=None, fault=None):
-        sha256 = None
-        if states is not None:
-            (self.folder / "upload").write_bytes(encode_states(states))
-            sha256 = self.host.upload(self.folder / "upload", {"lease": self.id})
-        report = Report(states=sha256, fault=fault)
-        return self.host.call("PUT", f"/v1/leases/{self.id}/report", Receipt, report).accepted
+        self.states = states
+        report = Report(states=None if states is None else self.upload(states), fault=fault)
+        self.receipt = self.host.call("PUT", f"/v1/leases/{self.id}/report", Receipt, report)
+        return self.receipt.accepted
+
+    def show(self, key, steps):
+        [run] = (run for run in self.unit.runs if run.key == key)
+        start = start_of(self.unit, run, self.starts)
+        return retrace(self.shape, run, start, self.states[key].legs, steps, self.dataset, "cpu")
+
+    def prove(self, show=None):
+        """Answer every challenge, until the audit is over."""
+        challenges, show = self.receipt.prove, show or self.show
+        while challenges:
+            shown = {
+                shown_as(c.run, step): state
+                for c in challenges
+                for step, state in show(c.run, {c.start, c.end}).items()
+            }
+            proof = Proof(challenges=[c.id for c in challenges], states=self.upload(shown))
+            self.host.call("PUT", f"/v1/leases/{self.id}/proof", Receipt, proof)
+            self.live.work()
+            if self.live.record(self.host).blocked:
+                return
+            challenges = self.live.beat(self.host, {self.id: 0}).prove.get(self.id)
+        self.live.work()
+
+    def finish(self, engine="fused", **options):
+        self.report(self.train(engine, **options))
+        self.prove()
+        return self
+
+
+def finish_all(live, host, **request):
+    while work := Borrowed(live, host, **request):
+        work.finish()

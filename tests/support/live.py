@@ -1,19 +1,36 @@
 """A real server on loopback, in a thread, with a clock that the test moves."""
 
+import random
 import secrets
 import socket
 import threading
 from contextlib import contextmanager
 
+import requests
 import uvicorn
+from sqlalchemy import select
 
 from mlcrunch import Project
+from mlcrunch.preparation import prepare
 from server_stub.app import create_app
-from server_stub.routes.context import Server
-from server_stub.serving import prepare
+from server_stub.ledger import access, heartbeats, intake, quota
+from server_stub.settings import Server
 from server_stub.storage import Storage
+from server_stub.storage.tables import HostRow
+from server_stub.upkeep import open_project
+from server_stub.worker.loop import work_once
+from workunits.formats.dataset import read_info
 from workunits.spec.shape import FEATURES
-from workunits.wire.messages import Grant, Joined, JoinRequest, LeaseRequest
+from workunits.wire import admin
+from workunits.wire.messages import (
+    Heartbeat,
+    HeartbeatReply,
+    Joined,
+    JoinRequest,
+    LeaseReply,
+    LeaseRequest,
+    Submission,
+)
 from workunits.wire.transport import Transport
 
 
@@ -23,33 +40,86 @@ def lease_request(**changes):
 
 
 class LiveServer:
-    def __init__(self, folder, url):
-        self.now, self.url, self.folder = 1000.0, url, folder
-        self.storage = Storage(folder)
-        self.server = Server(self.storage, clock=lambda: self.now)
-        self.token, self.invite = prepare(folder, self.server)
-        self.project = Project(url, self.token)
+    def __init__(self, location, url):
+        self.now, self.url, self.folder = 1000.0, url, location.folder
+        self.storage = Storage(location)
+        self.server = Server(self.storage, clock=lambda: self.now, dice=random.Random(0))
+        open_project(self.server)
+        self.token = (self.folder / "admin.token").read_text().strip()
+        self.invite = (self.folder / "invite.code").read_text().strip()
+        self.project, self.admin = Project(url, self.token), Transport(url, self.token)
 
-    def host(self):
+    def host(self, name="host", **changes):
         token = secrets.token_hex(20)
-        transport = Transport(self.url, token, patience_seconds=0)
-        request = JoinRequest(invite=self.invite, token=token, name="host")
-        transport.call("POST", "/v1/hosts", Joined, request)
-        transport.headers = {"Authorization": f"Bearer {token}"}
-        return transport
+        host = Transport(self.url, token, patience_seconds=0)
+        request = JoinRequest(invite=self.invite, token=token, name=name)
+        host.id, host.token = host.call("POST", "/v1/hosts", Joined, request).host, token
+        if changes:
+            self.admin.call("PATCH", f"/v1/admin/hosts/{host.id}", admin.Host, admin.HostChange(**changes))
+        return host
 
-    def lease(self, host, **changes):
+    def researcher(self, name, **changes):
+        change = admin.AccountChange(token=secrets.token_hex(20), **changes)
+        self.admin.call("PUT", f"/v1/admin/accounts/{name}", admin.Account, change)
+        return change.token
+
+    def submit(self, sweep, token=None):
+        """As `Project.submit`, but without the second that its child process takes."""
+        database, blobs = self.storage.database, self.storage.blobs
+        with prepare(sweep) as prepared:
+            with database.writing() as session:
+                owner, names = access.identify(session, token or self.token).id, []
+                for path in filter(None, (prepared.data.dataset, prepared.data.test_dataset)):
+                    names.append(blobs.put(path.read_bytes()))
+                    quota.note_upload(session, owner, names[-1], path.stat().st_size, self.now)
+            given = Submission(sweep=prepared.spec, **dict(zip(("dataset", "test_dataset"), names, strict=False)))
+            test = prepared.data.test_dataset and read_info(prepared.data.test_dataset)
+            intake.take_in(database, owner, given, prepared.data.info, test, self.now)
+        return Project(self.url, token or self.token).sweep(prepared.spec.name)
+
+    def ask(self, host, **changes):
         lease = secrets.token_hex(16)
-        return lease, host.poll(f"/v1/leases/{lease}", Grant, lease_request(**changes))
+        return lease, host.call("PUT", f"/v1/leases/{lease}", LeaseReply, lease_request(**changes))
+
+    def grant(self, host, **changes):
+        return self.ask(host, **changes)[1].grant
+
+    def beat(self, host, steps_done=None, **more):
+        beat = Heartbeat(steps_done=steps_done or {}, pipelines=1, **more)
+        return host.call("POST", "/v1/heartbeat", HeartbeatReply, beat)
+
+    def request(self, method, path, token=None, **options):
+        headers = options.pop("headers", {}) | ({"Authorization": f"Bearer {token}"} if token else {})
+        with requests.Session() as session:
+            session.trust_env = False
+            return session.request(method, self.url + path, headers=headers, timeout=60, **options)
+
+    def wait(self, seconds):
+        """Time passes, with the server up."""
+        self.now += seconds
+        with self.storage.database.writing() as session:
+            while heartbeats.expire(session, self.now):
+                pass
+
+    def work(self):
+        while work_once(self.server):
+            pass
+
+    def rows(self, table, **where):
+        with self.storage.database.reading() as session:
+            return session.scalars(select(table).filter_by(**where)).all()
+
+    def record(self, host):
+        return self.rows(HostRow, id=host.id)[0]
 
 
 @contextmanager
-def live_server(folder):
-    folder.mkdir()
+def live_server(location, limits=None):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        live = LiveServer(folder, f"http://127.0.0.1:{listener.getsockname()[1]}")
-        web = uvicorn.Server(uvicorn.Config(create_app(live.server), log_level="warning"))
+        live = LiveServer(location, f"http://127.0.0.1:{listener.getsockname()[1]}")
+        live.app = create_app(live.server, limits=limits)
+        web = uvicorn.Server(uvicorn.Config(live.app, log_level="warning"))
         thread = threading.Thread(target=web.run, args=([listener],))
         thread.start()
         try:

@@ -6,20 +6,21 @@ import os
 import re
 import subprocess
 import sys
-import time
 
 import psutil
 
+from benchmarks.programs import eventually
+
+# Whatever else the testing machine is doing must not pause the work.
+STEADY = "run_on_battery: true\ndisk: {min_free: 0}\n"
+ONE_CORE = STEADY + "cpu: {max_cores: 1, pause_above_load: off}\ngpu: {enabled: false}\n"
 MLCRUNCH = [sys.executable, "-P", "-m", "mlcrunch"]
 
 
-def eventually(condition, seconds=120):
-    """The condition's first true value. The limit is only there to end a failing test."""
-    deadline = time.monotonic() + seconds
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.05)
-    return value
+def make_home(home, kernels):
+    (home / "cache").mkdir(parents=True)
+    (home / "cache/engines").symlink_to(kernels)
+    return home
 
 
 def is_alive(pid):
@@ -40,10 +41,7 @@ class Programs:
 
     def home(self, name):
         home = self.folder / name
-        if not home.exists():
-            home.mkdir()
-            (home / "cache").symlink_to(self.cache)
-        return home
+        return home if home.exists() else make_home(home, self.cache)
 
     def _options(self, home):
         variables = {**os.environ, **self.environment, "MLCRUNCH_HOME": str(self.home(home))}
@@ -74,7 +72,7 @@ class Programs:
         self.environment |= {"MLCRUNCH_SERVER": self.url, "MLCRUNCH_TOKEN": self.token}
         return server
 
-    def join(self, home="home", preferences="cpu: {max_cores: 1}"):
+    def join(self, home="home", preferences=ONE_CORE):
         self.run(*self.join_arguments, home=home)
         (self.home(home) / "app_config.yaml").write_text(preferences)
 

@@ -12,7 +12,8 @@ DATA = DatasetInfo(task="regression", input=(5,), output=(3,), rows={"train": 9}
 
 
 def runs(data=DATA, **sweep):
-    return expand(parse(SweepSpec, {"name": "s", "task": "regression", "model": MLP} | sweep), data)
+    spec = parse(SweepSpec, {"name": "s", "task": "regression", "model": MLP} | sweep)
+    return list(expand(spec, data))
 
 
 def keys(**sweep):
@@ -85,3 +86,10 @@ def test_random_numbers_are_even_and_streams_are_unrelated():
     assert a.mean() == pytest.approx(0.5, abs=0.004)
     assert abs(np.corrcoef(a, b)[0, 1]) < 0.01
     assert abs(np.corrcoef(a[1:], a[:-1])[0, 1]) < 0.01
+
+
+def test_a_shuffle_in_parts_is_one_even_shuffle():
+    whole = np.concatenate([randomness.permutation_part(5, 70_001, at, at + 999) for at in range(0, 70_001, 999)])
+    assert np.array_equal(np.sort(whole), np.arange(70_001))
+    assert abs(np.corrcoef(whole, np.arange(70_001))[0, 1]) < 0.02
+    assert abs(np.corrcoef(whole[1:], whole[:-1])[0, 1]) < 0.02

@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import numpy as np
@@ -11,25 +12,28 @@ from tests.support.builders import (
     make_unit,
     method,
 )
+from workunits.formats import marks
+from workunits.formats.dataset import read_dataset, write_dataset
 from workunits.formats.state import check_state, encode_states, read_states
 from workunits.spec.shape import Run
 from workunits.training.scoring import score
-from workunits.training.trainer import Trainer
+from workunits.training.trainer import Trainer, start_of
+from workunits.training.proof import retrace
 
-ENGINES = ["reference", "stacked"]
+ENGINES = ["reference", "stacked", "fused"]
 SHAPE = make_shape([{"linear": 6}, "relu", {"dropout": 0.3}, {"linear": "output"}])
 RUNS, DATASET = make_runs(SHAPE), make_dataset(SHAPE)
 
 
 def trainer(path, engine="stacked", width=2, unit=None, starts=None):
     """Its clock gains a second whenever it is read, so that every stretch is one step."""
-    unit, clock = unit or make_unit(SHAPE, RUNS), itertools.count().__next__
+    unit, clock = unit or make_unit(SHAPE, RUNS, marked=True), itertools.count().__next__
     return Trainer(unit, DATASET, starts or {}, path, method(engine, width), clock)
 
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_resumption_is_exact_wherever_training_pauses(tmp_path, engine):
-    whole = Trainer(make_unit(SHAPE, RUNS), DATASET, {}, tmp_path / "whole", method(engine, 2))
+    whole = Trainer(make_unit(SHAPE, RUNS, marked=True), DATASET, {}, tmp_path / "whole", method(engine, 2))
     assert whole.train()
     pauses = 0
     while not trainer(tmp_path / "paused", engine).train(proceed=lambda _: False):
@@ -108,3 +112,45 @@ def test_scores_of_a_classifier():
     scores = score(Fixed(), shape, rows)
     assert scores.loss == pytest.approx([-(np.log(0.5) + np.log(0.1)) / 2])
     assert scores.accuracy == [0.5]
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_patience_stops_a_run_and_keeps_its_best_epochs_weights(tmp_path, engine):
+    shape = make_shape([{"linear": 40}, "relu", {"linear": "output"}], patience=3, epochs=200)
+    runs, dataset = [Run.of(shape, seed, 0.03) for seed in range(3)], make_dataset(shape)
+    assert Trainer(make_unit(shape, runs), dataset, {}, tmp_path / "c", method(engine)).train()
+    for run, state in zip(runs, read_states(tmp_path / "c", [run.key for run in runs]).values(), strict=True):
+        check_state(state, shape)
+        losses = state.val_losses(shape)
+        assert len(losses) == losses.argmin() + 4 < 200
+        stack = method("reference").open(shape, [run], [dataclasses.replace(state, weights=state.result)])
+        assert score(stack, shape, dataset.splits["validation"]).loss == pytest.approx([losses.min()], 1e-4)
+
+
+def test_a_target_loss_stops_a_run_at_once(tmp_path):
+    shape = make_shape(target_loss=100)
+    trainer(tmp_path / "c", unit=make_unit(shape, make_runs(shape))).train()
+    assert {state.step for state in read_states(tmp_path / "c").values()} == {shape.epoch_steps}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_data_left_in_its_file_trains_to_the_same_bits(tmp_path, engine):
+    write_dataset(tmp_path / "d", DATASET.info, {split: [rows] for split, rows in DATASET.splits.items()})
+    for name, dataset in (("a", DATASET), ("b", read_dataset(tmp_path / "d", resident_bytes=0))):
+        Trainer(make_unit(SHAPE, RUNS), dataset, {}, tmp_path / name, method(engine)).train()
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+
+
+def test_marks_can_be_shown_again_after_changes_of_engine_and_stack(tmp_path):
+    shape = make_shape(rows=300, batch_size=2, epochs=2)
+    unit, dataset = make_unit(shape, make_runs(shape), marked=True), make_dataset(shape)
+    for own in (method("stacked", 3), method("fused", 2), method("stacked", 2)):
+        Trainer(unit, dataset, {}, tmp_path / "c", own).train(proceed=lambda steps: steps < 20)
+    Trainer(unit, dataset, {}, tmp_path / "c", method("stacked", 1)).train()
+    run, steps = unit.runs[1], [64, 128, 150, 214, 278, 300]
+    state = read_states(tmp_path / "c")[run.key]
+    assert len(state.legs) > 2
+    assert [marks.step_of_mark(shape, count) for count in range(1, 7)] == steps
+    shown = retrace(shape, run, start_of(unit, run, {}), state.legs, steps, dataset, "cpu")
+    found = [[marks.fingerprint(s.weights), marks.fingerprint(s.moments)] for s in shown.values()]
+    assert found == state.marks.tolist()

@@ -56,7 +56,7 @@ def test_a_refusal_is_not_repeated_and_keeps_the_servers_words(server):
 def test_a_cut_download_goes_on_from_where_it_was(server, tmp_path):
     cut = len(BLOB) // 2
     server.replies = [(200, {"Content-Length": len(BLOB)}, BLOB[:cut]), (206, {}, BLOB[cut:])]
-    server.transport.download(SHA256, tmp_path / "blob")
+    server.transport.download(SHA256, tmp_path / "blob", len(BLOB))
     assert server.seen[1]["Range"] == f"bytes={cut}-"
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"blob": BLOB}
 
@@ -64,9 +64,9 @@ def test_a_cut_download_goes_on_from_where_it_was(server, tmp_path):
 def test_a_damaged_download_is_fetched_again_but_not_for_ever(server, tmp_path):
     damaged = (200, {}, BLOB[::-1])
     server.replies = [damaged, (200, {}, BLOB), damaged, damaged, damaged]
-    server.transport.download(SHA256, tmp_path / "good")
+    server.transport.download(SHA256, tmp_path / "good", len(BLOB))
     with pytest.raises(CorruptError):
-        server.transport.download(SHA256, tmp_path / "bad")
+        server.transport.download(SHA256, tmp_path / "bad", len(BLOB))
     assert [path.name for path in tmp_path.iterdir()] == ["good"]
 
 
@@ -77,3 +77,26 @@ def test_a_server_that_is_gone_is_named(server):
         UnavailableError, match=f"{server.url} can't be reached: Connection refused"
     ):
         Transport(server.url, patience_seconds=0).call("GET", "/", Receipt)
+
+
+def test_a_server_can_send_no_more_than_was_declared(server, tmp_path):
+    server.replies = [(200, {}, BLOB * 4), (200, {}, b" " * 500 + OK[2])]
+    server.transport.download(SHA256, tmp_path / "blob", len(BLOB))
+    assert (tmp_path / "blob").read_bytes() == BLOB
+    with pytest.raises(UnavailableError, match="did not answer as"):
+        Transport(server.url, patience_seconds=0, reply_bytes=100).call("GET", "/", Receipt)
+
+
+def test_only_a_download_follows_a_redirect_and_the_token_stays_behind(server, tmp_path):
+    moved = (307, {"Location": "/elsewhere"}, b"")
+    server.replies = [moved, (200, {}, BLOB), moved]
+    server.transport.download(SHA256, tmp_path / "blob", len(BLOB))
+    with pytest.raises(RefusedError, match="address may now be /elsewhere"):
+        server.transport.call("GET", "/v1/sweeps", Receipt)
+    assert [seen["Authorization"] for seen in server.seen] == ["Bearer t", None, "Bearer t"]
+
+
+def test_a_servers_words_cant_steer_a_terminal(server):
+    server.replies = [(403, {}, b'{"detail": "a\\u001b[2Jb"}')]
+    with pytest.raises(RefusedError, match=r"^a \[2Jb$"):
+        server.transport.call("GET", "/", Receipt)

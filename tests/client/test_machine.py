@@ -1,0 +1,179 @@
+import logging
+import os
+import plistlib
+import shutil
+import socket
+import subprocess
+import threading
+from types import SimpleNamespace
+from xml.etree import ElementTree
+
+import psutil
+import pytest
+from jeepney import new_method_return
+from jeepney.bus_messages import message_bus
+from jeepney.io.blocking import open_dbus_connection
+
+from benchmarks.programs import eventually
+from client import bandwidth, journal
+from client.decide.readings import Presence
+from client.home import Home
+from client.machine import idle_signals, load, resources
+from client.machine.presence import PresenceWatch
+from client.machine.services import describe_service
+from client.membership import join, require_membership
+from client.store import Store
+from workunits.errors import InputError
+
+
+def needs(program):
+    return pytest.mark.skipif(shutil.which(program) is None, reason=f"needs {program}")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/job/step",
+            "sys/fs/cgroup/job/cpu.max": "150000 100000",
+            "sys/fs/cgroup/job/memory.max": "2000000",
+            "sys/fs/cgroup/job/memory.stat": "anon 500000\nfile 1400000",
+            "sys/fs/cgroup/job/step/cpu.max": "max 100000",
+            "sys/fs/cgroup/job/step/memory.max": "max",
+        },
+        {
+            "proc/self/cgroup": "4:memory:/job\n2:cpu,cpuacct:/",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_quota_us": "50000",
+            "sys/fs/cgroup/cpu,cpuacct/cpu.cfs_period_us": "100000",
+            "sys/fs/cgroup/memory/job/memory.limit_in_bytes": "2000000",
+            "sys/fs/cgroup/memory/job/memory.stat": "total_rss 500000",
+        },
+    ],
+)
+def test_control_groups_limit_cores_and_memory(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    limits = resources.read_limits(tmp_path)
+    assert (resources.cores(limits), resources.memory(limits)) == (1, (2_000_000, 1_500_000))
+
+
+@pytest.mark.parametrize(("user", "nice", "expected"), [(60, 40, 0.58), (0, 100, 0.0)])
+def test_lowest_priority_load_is_not_the_volunteers(monkeypatch, user, nice, expected):
+    cpu = SimpleNamespace(user=0, nice=0, system=0, idle=0)
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [cpu] * os.cpu_count())
+    meter = load.LoadMeter(load.OwnProcesses())
+    cpu.user, cpu.nice = user, nice
+    assert meter.read() == pytest.approx(expected)
+
+
+def test_a_program_is_seen_to_come_and_go(tmp_path):
+    watch, names = load.ProgramWatch(), {"My-Game-With-A-Long-Name.exe", "absent"}
+    game = shutil.copy(shutil.which("cat"), tmp_path / "my-game-with-a-long-name")
+    assert not watch.running(names)
+    with subprocess.Popen([game], stdin=subprocess.PIPE):
+        assert eventually(lambda: watch.running(names)) == {"My-Game-With-A-Long-Name.exe"}
+    assert eventually(lambda: not watch.running(names))
+
+
+def test_a_probe_that_hangs_or_fails_is_passed_over():
+    never = threading.Event()
+    probes = {"hangs": never.wait, "fails": lambda: 1 / 0, "works": lambda: 42.0}
+    assert PresenceWatch(probes).read(urgent=True) == Presence(42.0, "works", True)
+    del probes["works"]
+    assert PresenceWatch(probes, lambda: True).read(urgent=True) == Presence(desktop=True)
+    never.set()
+
+
+@needs("dbus-daemon")
+def test_gnomes_idle_monitor_is_asked_over_a_real_bus(tmp_path, monkeypatch):
+    command = ["dbus-daemon", "--session", "--print-address", f"--address=unix:path={tmp_path}/bus"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as bus:
+        monkeypatch.setenv("DBUS_SESSION_BUS_ADDRESS", bus.stdout.readline().strip())
+        try:
+            with open_dbus_connection() as gnome:
+                gnome.send_and_get_reply(message_bus.RequestName("org.gnome.Mutter.IdleMonitor"))
+
+                def answer():
+                    while "GetIdletime" not in (call := gnome.receive(timeout=30)).header.fields.values():
+                        pass
+                    gnome.send(new_method_return(call, "t", (7500,)))
+
+                threading.Thread(target=answer).start()
+                assert idle_signals.gnome() == 7.5
+        finally:
+            bus.kill()
+
+
+@needs("Xvfb")
+def test_x11_is_asked_but_not_under_wayland(monkeypatch):
+    with subprocess.Popen(["Xvfb", "-displayfd", "1", "-noreset", "-nolisten", "tcp"], stdout=-1, text=True) as server:
+        try:
+            monkeypatch.setenv("DISPLAY", f":{server.stdout.readline().strip()}")
+            for name in ("WAYLAND_DISPLAY", "XDG_SESSION_TYPE"):
+                monkeypatch.delenv(name, raising=False)
+            first = idle_signals.x11()
+            assert eventually(lambda: idle_signals.x11() > first)
+            monkeypatch.setenv("WAYLAND_DISPLAY", "wayland-0")
+            assert idle_signals.x11() is None
+        finally:
+            server.terminate()
+
+
+@needs("systemd-analyze")
+@pytest.mark.parametrize("system", [False, True])
+def test_the_systemd_unit_verifies(tmp_path, monkeypatch, system):
+    monkeypatch.setenv("MLCRUNCH_HOME", str(tmp_path / "a home, 100%"))
+    (unit := tmp_path / "mlcrunch.service").write_text(describe_service(Home.find(), system=system).text)
+    done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert (done.returncode, "mlcrunch.service" in done.stderr) == (0, False), done.stderr
+    assert "NoNewPrivileges=yes" in unit.read_text()
+
+
+def test_a_service_is_installed_started_and_removed(tmp_path, monkeypatch):
+    (control := tmp_path / "systemctl").write_text(f'#!/bin/sh\necho "$@" >> {tmp_path}/heard')
+    control.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path))
+    (service := describe_service(Home.find(), system=False)).install()
+    assert (tmp_path / "systemd/user/mlcrunch.service").exists()
+    service.uninstall()
+    assert not service.path.exists()
+    assert [line.split()[1] for line in (tmp_path / "heard").read_text().splitlines()] == ["daemon-reload", "enable", "disable"]
+
+
+def test_the_other_platforms_files_are_well_formed():
+    agent, task = (describe_service(Home.find(), system=False, platform=p) for p in ("darwin", "win32"))
+    assert plistlib.loads(agent.text.encode())["ProgramArguments"][-2:] == ["mlcrunch", "run"]
+    assert "MLCRUNCH_HOME" in ElementTree.fromstring(task.text.encode("utf-16")).findtext(".//{*}Arguments")
+
+
+def test_machines_with_one_home_are_separate_hosts_and_one_machine_has_one_daemon(local, monkeypatch):
+    first = join(home := Home.find(), local.url, local.invite)
+    assert require_membership(home) == first
+    with Store(home).claim():
+        with pytest.raises(InputError, match="Another daemon"), Store(home).claim(0):
+            pass
+        monkeypatch.setattr(socket, "gethostname", lambda: "another")
+        second = require_membership(Home.find())
+    assert second.token != first.token
+    assert local.request("POST", "/v1/heartbeat", second.token, json={"steps_done": {}, "pipelines": 1}).ok
+
+
+def test_the_log_is_rotated(tmp_path, monkeypatch):
+    monkeypatch.setattr(journal, "LOG_BYTES", 1000)
+    with journal.Journal(Home(tmp_path, tmp_path, tmp_path, tmp_path)).kept():
+        for _ in range(1000):
+            logging.warning("a line")
+    assert 3000 < sum(path.stat().st_size for path in tmp_path.iterdir()) <= 4000
+
+
+def test_bandwidth_is_paid_for_in_time(monkeypatch):
+    slept = []
+    monkeypatch.setattr(bandwidth, "time", SimpleNamespace(monotonic=lambda: 5.0, sleep=slept.append))
+    limit = bandwidth.Bandwidth()
+    limit.take(500)
+    limit.bytes_per_second = 1000
+    limit.take(500)
+    limit.take(1500)
+    assert slept == [0.5, 2.0]

@@ -1,0 +1,52 @@
+"""Simulated hosts, with the invariants that every decision must keep."""
+
+from benchmarks.simulation import Card, Simulation
+from client.decide import events
+from client.decide.state import UnitStage
+from client.preferences import Loaded
+from client.preferences.schema import Preferences
+from workunits.spec.schema import parse
+
+GPU = "GPU-aa"
+
+
+def rising(knee, each=1000):
+    return lambda count: each * min(count, knee)
+
+
+class Host(Simulation):
+    def __init__(self, cards=None, preferences=None, **options):
+        super().__init__(cards or {GPU: Card(rising(4))}, preferences, **options)
+
+    def send(self, event):
+        super().send(event)
+        self.check()
+
+    def check(self):
+        state = self.state
+        assert state.pipelines.keys() == self.processes.keys()
+        busy = [pipeline.unit.lease for pipeline in state.pipelines.values() if pipeline.unit]
+        assert sorted(busy) == sorted(u.lease for u in state.units.values() if u.stage == UnitStage.TRAINING)
+        reported = [lease for lease, _ in self.reports]
+        assert len(set(reported)) == len(reported)
+        assert len(state.units) + len(reported) == len(self.leases)  # None is ever lost.
+        for device in state.devices.values():
+            assert len(state.working_on(device)) <= device.ceiling.count
+            assert not (device.hold and state.working_on(device))
+
+    def prefer(self, **given):
+        cpu = {} if "cpu" in self.cards else {"cpu": {"max_cores": 0}}
+        self.send(events.PreferencesRead(Loaded(parse(Preferences, cpu | given))))
+
+    def counts(self, seconds, device=GPU):
+        seen = []
+        self.run(seconds, lambda: seen.append(len(self.training(device))))
+        return seen
+
+    def usual_count(self, seconds, device=GPU):
+        seen = self.counts(seconds, device)
+        return max(set(seen), key=seen.count)
+
+    @property
+    def faults(self):
+        return [fault for _, fault in self.reports if fault]

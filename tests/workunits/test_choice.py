@@ -1,0 +1,95 @@
+import textwrap
+
+import pytest
+
+from tests.support.builders import make_shape
+from workunits.training import choice, verdicts
+from workunits.training.choice import choose, trial_of
+from workunits.training.method import Method
+from workunits.training.trial import Verdict, cut_down
+
+HEAD = {"linear": "output"}
+
+
+@pytest.fixture
+def held(monkeypatch, tmp_path):
+    """The trials that are held, with verdicts that the test gives by method."""
+
+    class Held(list):
+        verdicts = None
+
+    def hold(trial, waiting):
+        trials.append(str(trial.method))
+        return trials.verdicts.get(str(trial.method), Verdict(problem="it is wrong"))
+
+    trials = Held()
+    monkeypatch.setenv("MLCRUNCH_HOME", str(tmp_path))
+    monkeypatch.setattr(verdicts, "hold_trial", hold)
+    return trials
+
+
+def test_fused_passes_a_real_trial():
+    assert verdicts.hold_trial(trial_of(make_shape(), Method(engine="fused"))).problem is None
+
+
+@pytest.mark.parametrize(
+    ("sabotage", "problem"),
+    [
+        ("optimizer.ADAM_EPSILON = 1", "disagrees with `reference`"),
+        ("import os; os.abort()", "killed by signal"),
+        ("import time; time.sleep(999)", "hung"),
+    ],
+)
+def test_a_wrong_crashing_or_hanging_engine_fails_its_trial(tmp_path, monkeypatch, sabotage, problem):
+    code = sabotage if "import" in sabotage else f"from workunits.engines.stacked import optimizer; {sabotage}"
+    (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(code))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    if problem == "hung":
+        monkeypatch.setattr(verdicts, "TIMEOUT_SECONDS", 0.5)
+    assert problem in verdicts.hold_trial(trial_of(make_shape(), Method(engine="stacked"))).problem
+
+
+@pytest.mark.parametrize(
+    ("given", "chosen"),
+    [
+        ({"fused": Verdict(width=4, speedup=20)}, ("fused", 4)),
+        ({"stacked": Verdict(width=8, speedup=5)}, ("stacked", 8)),
+        ({"fused": Verdict(speedup=2), "stacked": Verdict(width=32, speedup=3)}, ("stacked", 32)),
+        ({"fused": Verdict(speedup=0.9), "stacked": Verdict(speedup=0.5)}, ("reference", 1)),
+    ],
+)
+def test_the_fastest_that_agrees_is_chosen(held, given, chosen):
+    held.verdicts = given
+    method = choose(make_shape())
+    assert (method.engine, method.width) == chosen
+
+
+def test_fifty_widths_need_few_trials_and_those_are_remembered(held):
+    held.verdicts = {"fused": Verdict(speedup=20)}
+    for width in [*range(8, 408, 8)] * 2:
+        assert choose(make_shape([{"linear": width}, "relu", HEAD], (256,))).engine == "fused"
+    assert len(held) <= 3
+
+
+def test_a_cards_aids_fall_back_one_at_a_time(held):
+    held.verdicts = {"stacked+cudnn": Verdict(width=16, speedup=3), "stacked": Verdict(speedup=2)}
+    assert str(choose(make_shape([{"gru": 3}, HEAD], (9, 2)), "cuda")) == "stacked+cudnn"
+    assert held == ["stacked+graphs+cudnn", "stacked+cudnn", "stacked+graphs", "stacked"]
+
+
+def test_a_forced_engine_needs_no_trial_and_gives_way_where_it_cant_train(held):
+    held.verdicts = {"stacked": Verdict(speedup=2)}
+    assert (choose(make_shape(), forced="fused").engine, held) == ("fused", [])
+    assert choose(make_shape([{"conv1d": 2}, "flatten", HEAD], (2, 5)), forced="fused").engine == "stacked"
+
+
+def test_no_training_setting_pushes_a_run_off_fused():
+    shape = make_shape(loss="huber", clip_norm=1, schedule="cosine", patience=2, target_loss=0.1)
+    assert next(choice.candidates(shape, "cpu")).engine == "fused"
+
+
+def test_a_trial_is_cut_down_but_keeps_the_weights():
+    shape = make_shape([{"gru": 3}, HEAD], (1024, 2), rows=9000, batch_size=128)
+    small = cut_down(shape)
+    assert (small.network.input, small.batch_size, small.epoch_steps) == ((16, 2), 64, 6)
+    assert small.network.weight_count == shape.network.weight_count

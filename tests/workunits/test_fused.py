@@ -1,0 +1,125 @@
+import os
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support.builders import ROOT, distance, fresh_stack, make_rows, make_shape, orders
+from workunits.engines.cache import cache_folder
+from workunits.formats.rows import Rows
+from workunits.spec.shape import Run
+
+HEAD = {"linear": "output"}
+SIZES = st.sampled_from([1, 2, 3, 5, 7, 8, 12, 13, 16, 17, 31, 33, 50])
+ACTIVATIONS = ["relu", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "tanh"]
+PLAIN = st.one_of(
+    st.sampled_from([*ACTIVATIONS, {"dropout": 0.3}]), st.fixed_dictionaries({"linear": SIZES})
+)
+RECURRENT = st.builds(
+    lambda kind, size, layers: {kind: {"size": size, "layers": layers}},
+    st.sampled_from(["gru", "lstm"]),
+    SIZES,
+    st.integers(1, 2),
+)
+LOSSES = [("classification", "cross_entropy"), ("classification", "binary"), ("multilabel", "binary")]
+LOSSES += [("regression", loss) for loss in ("mse", "l1", "huber")]
+
+
+@st.composite
+def shapes(draw):
+    steps = draw(st.sampled_from([None, None, 1, 3, 8, 16, 17, 41]))
+    model = draw(st.lists(st.one_of(PLAIN, RECURRENT) if steps else PLAIN, max_size=4))
+    if steps and draw(st.booleans()):
+        model += ["last", *draw(st.lists(PLAIN, max_size=2))]
+    (task, loss), batch = draw(st.sampled_from(LOSSES)), draw(st.sampled_from([1, 5, 16, 32, 37, 70]))
+    outputs = draw(SIZES) + (loss == "cross_entropy")
+    dims = (steps, draw(SIZES)) if steps else (draw(SIZES),)
+    sizes = {"batch_size": batch, "rows": batch + draw(st.integers(1, batch))}
+    return make_shape([*model, HEAD], dims, outputs, task=task, loss=loss, optimizer="sgd", momentum=0.5, **sizes)
+
+
+def outcomes(shape, rows, lr):
+    """For each engine: losses, weights, moments and predictions."""
+    runs = [Run.of(shape, 7, lr)]
+    for engine, dtype in (("fused", np.float32), ("reference", np.float64)):
+        stack = fresh_stack(engine, shape, runs, dtype)
+        yield stack.advance(rows, orders(shape, runs), 3), *stack.export(), stack.predict(rows.x)
+
+
+@settings(max_examples=250)
+@given(shapes(), st.sampled_from([0, 0, 0.3]))
+def test_loss_and_gradients_agree_with_reference(shape, missing):
+    """Over a full batch and a ragged one. With momentum, the moments are the gradients."""
+    ours, expected = outcomes(shape, make_rows(shape, missing=missing), 1e-9)
+    for actual, wanted in zip(ours, expected, strict=True):
+        assert distance(actual, wanted) < 1e-4
+    for _, span in shape.network.tensors.values():
+        error = np.linalg.norm((ours[2] - expected[2])[0, 0, span])
+        assert error <= 1e-4 * np.linalg.norm(expected[2][0, 0, span]) + 1e-6 * np.linalg.norm(expected[2])
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])
+def test_optimizers_agree_with_reference(optimizer):
+    shape = make_shape([{"gru": 5}, "last", HEAD], (4, 3), optimizer=optimizer, schedule="linear")
+    runs, rows, ends = [Run.of(shape, 0, 0.03, 0.1)], make_rows(shape), []
+    for engine, dtype in (("fused", np.float32), ("reference", np.float64)):
+        stack = fresh_stack(engine, shape, runs, dtype)
+        stack.advance(rows, orders(shape, runs), 0)
+        ends.append(stack.export())
+    assert distance(ends[0][0], ends[1][0]) < 1e-5
+    assert distance(ends[0][1], ends[1][1]) < 1e-4
+
+
+@pytest.mark.parametrize("scale", [30, 1e4, 1e15])
+@pytest.mark.parametrize("layer", [*ACTIVATIONS, {"gru": 6}, {"lstm": 6}])
+def test_saturated_gates_and_huge_inputs_behave_as_in_reference(layer, scale):
+    model = [{"linear": 6}, layer, HEAD]
+    shape = make_shape(model, (9, 4), task="classification", optimizer="sgd", momentum=0.5)
+    rows = make_rows(shape)
+    ours, expected = outcomes(shape, Rows(rows.x * np.float32(scale), rows.y), 1e-30)
+    for actual, wanted in zip(ours, expected, strict=True):
+        assert distance(actual, wanted) < 1e-3
+
+
+@pytest.mark.parametrize("layer", [*ACTIVATIONS, {"gru": 6}, {"lstm": 6}])
+def test_nan_is_never_swallowed(layer):
+    shape = make_shape([layer, HEAD], (3, 4))
+    x = make_rows(shape, 2).x
+    x[1, 0, 0] = np.nan
+    outputs = fresh_stack("fused", shape, [Run.of(shape, 0, 1)]).predict(x)[0]
+    assert np.isfinite(outputs[0]).all()
+    assert np.isnan(outputs[1, 0]).all()
+
+
+@pytest.mark.skipif("NUMBA_CPU_NAME" in os.environ, reason="this is that run")
+def test_the_kernels_are_right_on_a_generic_processor():
+    command = [sys.executable, "-m", "pytest", "-q", "-n0", __file__, "-k", "agree or saturated"]
+    variables = os.environ | {"NUMBA_CPU_NAME": "generic"}
+    done = subprocess.run(command, env=variables, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-3000:]
+
+
+def test_processes_that_start_at_once_mend_a_damaged_cache(tmp_path):
+    script = (
+        "from tests.support.builders import *; import sys\n"
+        "shape = make_shape(); stack = fresh_stack('fused', shape, make_runs(shape, 1))\n"
+        "print(stack.predict(make_rows(shape).x).sum(), 'torch' in sys.modules)"
+    )
+
+    def start(**variables):
+        command = [sys.executable, "-c", script]
+        return subprocess.Popen(command, env=os.environ | variables, cwd=ROOT, stdout=subprocess.PIPE)
+
+    expected = start().communicate()[0]
+    assert expected.endswith(b"False\n")
+    copy = shutil.copytree(cache_folder(), tmp_path / "cache/engines" / cache_folder().name)
+    [damaged, *_] = copy.glob("kernels/*activation.forward/**/*.nbc")
+    damaged.write_bytes(damaged.read_bytes()[:100])
+    shutil.rmtree(next(copy.glob("kernels/*activation.backward")))
+    together = [start(MLCRUNCH_HOME=str(tmp_path)) for _ in range(3)]
+    assert [process.communicate()[0] for process in together] == [expected] * 3
+    assert damaged.stat().st_size > 100
