@@ -16,6 +16,10 @@ lint: $(INSTALLED)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+benchmark: $(INSTALLED)
+	$(BIN)/pip install --quiet --constraint constraints.txt jax
+	$(BIN)/python -m benchmarks.engines
+
 # Rewrite constraints.txt from what is installed in .venv.
 pins:
 	$(BIN)/pip freeze --exclude-editable | sed 's/+cpu$$//' > constraints.txt

@@ -1,6 +1,6 @@
 """The daemon's real decisions, on simulated cards that follow published throughput curves.
 
-    python benchmarks/governor.py CURVES.json [--json]
+python benchmarks/governor.py CURVES.json [--json]
 """
 
 import json
@@ -80,7 +80,9 @@ def read_curves(path: Path) -> list[Curve]:
             for entry in json.loads(path.read_text())
         ]
     except (ValueError, KeyError, TypeError) as error:
-        raise click.BadParameter(f"expected a list of `name` and `throughput_by_n`: {error!r}") from None
+        raise click.BadParameter(
+            f"expected a list of `name` and `throughput_by_n`: {error!r}"
+        ) from None
 
 
 @click.command()
@@ -97,7 +99,10 @@ def main(file: Path, seeds: int, as_json: bool) -> None:
         ("mean", [statistics.fmean(column) for column in columns]),
         ("worst", [min(column) for column in columns]),
     ]
-    print(f"{'simulated':<34}" + "".join(f"{t:>9}" for t in ("6 hours", "10 min", "fixed 1", "fixed 2", "ceiling")))
+    print(
+        f"{'simulated':<34}"
+        + "".join(f"{t:>9}" for t in ("6 hours", "10 min", "fixed 1", "fixed 2", "ceiling"))
+    )
     for name, shares in table:
         print(f"{name:<34}" + "".join(f"{share:>9.3f}" for share in shares))
     if as_json:

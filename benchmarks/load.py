@@ -77,12 +77,21 @@ class Crowd:
 
     async def beat(self, token: str) -> None:
         steps = {self._holding[token]: secrets.randbelow(1000)} if token in self._holding else {}
-        await self.ask("heartbeat", token, "POST /v1/heartbeat", {"steps_done": steps, "pipelines": 1})
+        await self.ask(
+            "heartbeat", token, "POST /v1/heartbeat", {"steps_done": steps, "pipelines": 1}
+        )
 
     async def lease(self, token: str) -> str | None:
-        wanted = {"features": sorted(FEATURES), "seconds": 600, "pipelines": 1, "stack_width": UNIT_RUNS}
+        wanted = {
+            "features": sorted(FEATURES),
+            "seconds": 600,
+            "pipelines": 1,
+            "stack_width": UNIT_RUNS,
+        }
         lease = secrets.token_hex(16)  # The speed is that at which ten minutes are 32 runs.
-        reply = await self.ask("lease", token, f"PUT /v1/leases/{lease}", wanted | {"flop_per_second": 3.7e8})
+        reply = await self.ask(
+            "lease", token, f"PUT /v1/leases/{lease}", wanted | {"flop_per_second": 3.7e8}
+        )
         return lease if reply and json.loads(reply)["grant"] else None
 
     async def hold(self, token: str) -> None:
@@ -97,7 +106,9 @@ class Crowd:
         upload = self._states(unit)
         sha256 = hashlib.sha256(upload).hexdigest()
         await self.ask("upload", token, f"PUT /v1/blobs/{sha256}?lease={lease}", upload)
-        receipt = await self.ask("report", token, f"PUT /v1/leases/{lease}/report", {"states": sha256})
+        receipt = await self.ask(
+            "report", token, f"PUT /v1/leases/{lease}/report", {"states": sha256}
+        )
         self.recorded += json.loads(receipt)["accepted"] if receipt else 0
 
     def _states(self, unit: bytes) -> bytes:
@@ -134,7 +145,9 @@ class Crowd:
         print(f"{title}: statuses {dict(self.statuses)}")
         for kind, own in {**self.seconds, "all": every}.items():
             median, high = 1e3 * np.percentile(own, [50, 99])
-            print(f"  {kind:<10} {len(own):>6} requests, median {median:6.1f} ms, 99% under {high:6.1f} ms")
+            print(
+                f"  {kind:<10} {len(own):>6} requests, median {median:6.1f} ms, 99% under {high:6.1f} ms"
+            )
         self.seconds.clear()
         self.statuses.clear()
 
@@ -143,9 +156,13 @@ def _join(owned: Programs, database: str | None, count: int) -> list[str]:
     """Straight into the ledger, since one address may not join so many at once."""
     code = owned.run("admin", "invite", "--trusted").split()[-1]
     tokens = [secrets.token_hex(20) for _ in range(count)]
-    with Storage(Location(folder=owned.folder / "project", database=database)).database.writing() as session:
+    with Storage(
+        Location(folder=owned.folder / "project", database=database)
+    ).database.writing() as session:
         for token in tokens:
-            access.join(session, JoinRequest(invite=code, token=token, name="simulated"), time.time())
+            access.join(
+                session, JoinRequest(invite=code, token=token, name="simulated"), time.time()
+            )
     return tokens
 
 
@@ -178,9 +195,14 @@ async def _submit_beside_hosts(owned: Programs, crowd: Crowd, runs: int) -> floa
 def main(runs: int, hosts: int, rate: int, seconds: float, database: str | None) -> None:
     with programs() as owned:
         with h5py.File(owned.folder / "rows.h5", "w") as file:
-            file.update(x=np.random.default_rng(0).random((7291, 256), "f4"), y=np.arange(7291) % 10)
+            file.update(
+                x=np.random.default_rng(0).random((7291, 256), "f4"), y=np.arange(7291) % 10
+            )
         server = owned.serve("--port", 0, *(["--database", database] if database else []))
-        crowd, project = Crowd(owned.url, _join(owned, database, hosts)), Project(owned.url, owned.token)
+        crowd, project = (
+            Crowd(owned.url, _join(owned, database, hosts)),
+            Project(owned.url, owned.token),
+        )
         owned.run("submit", owned.sweep_file(sweep_of("small", runs // 10)))
         small = _lease_cost(crowd, crowd.tokens[:200])
         submitting = asyncio.run(_submit_beside_hosts(owned, crowd, runs))
@@ -188,15 +210,26 @@ def main(runs: int, hosts: int, rate: int, seconds: float, database: str | None)
         project.sweep("small").cancel()
         crowd.leased.clear()
         large = _lease_cost(crowd, crowd.tokens[200:400])
-        print(f"A lease: {small:.1f} ms with {runs // 10:,} runs queued, {large:.1f} ms with {runs:,}")
+        print(
+            f"A lease: {small:.1f} ms with {runs // 10:,} runs queued, {large:.1f} ms with {runs:,}"
+        )
         asyncio.run(_in_turn([crowd.hold(token) for token in crowd.tokens[400:]]))
         crowd.seconds.clear()
-        crowd.recorded, began, spent = 0, time.perf_counter(), psutil.Process(server.pid).cpu_times()
+        crowd.recorded, began, spent = (
+            0,
+            time.perf_counter(),
+            psutil.Process(server.pid).cpu_times(),
+        )
         asyncio.run(crowd.drive(seconds, rate / UNIT_RUNS))
-        took, scored = time.perf_counter() - began, project.sweep("large").progress().runs.get("done", 0)
+        took, scored = (
+            time.perf_counter() - began,
+            project.sweep("large").progress().runs.get("done", 0),
+        )
         busy = sum(psutil.Process(server.pid).cpu_times()[:2]) - sum(spent[:2])
         crowd.show(f"Under load for {took:.0f} s, with the server at {busy / took:.0%} of a core")
-        print(f"Recorded {crowd.recorded / took:.0f} runs a second, and scored {scored / took:.0f}.")
+        print(
+            f"Recorded {crowd.recorded / took:.0f} runs a second, and scored {scored / took:.0f}."
+        )
         print(f"Runs leased twice: {sum(count > 1 for count in crowd.leased.values())}")
 
 

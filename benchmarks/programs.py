@@ -48,7 +48,9 @@ class Programs:
     def start(self, *arguments: object, home: str = "home") -> subprocess.Popen[bytes]:
         variables = self.environment | {"MLCRUNCH_HOME": str(self.home(home))}
         with self.log(home).open("ab") as log:
-            self.started.append(start_child("mlcrunch", *arguments, environment=variables, stdout=log, stderr=log))
+            self.started.append(
+                start_child("mlcrunch", *arguments, environment=variables, stdout=log, stderr=log)
+            )
         return self.started[-1]
 
     def log(self, home: str) -> Path:
@@ -65,7 +67,9 @@ class Programs:
     def serve(self, *arguments: object) -> subprocess.Popen[bytes]:
         self.log("server").write_text("")
         server = self.start("serve", "--dir", self.folder / "project", *arguments, home="server")
-        found = eventually(lambda: re.search(r"join (\S+) --invite (\S+)", self.log("server").read_text()))
+        found = eventually(
+            lambda: re.search(r"join (\S+) --invite (\S+)", self.log("server").read_text())
+        )
         assert found is not None
         self.url, self.invite = found[1], found[2]
         self.token = (self.folder / "project/admin.token").read_text().strip()

@@ -94,7 +94,9 @@ class Simulation:
             for index, (uuid, card) in enumerate(self.cards.items())
             if uuid != CPU
         )
-        self.readings = replace(self.readings, gpus=gpus, wall_time=self.now + self.wall_offset, **changes)
+        self.readings = replace(
+            self.readings, gpus=gpus, wall_time=self.now + self.wall_offset, **changes
+        )
         unsent, self._unsent = self._unsent, []
         for order in unsent:
             self._transfer(order)

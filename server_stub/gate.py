@@ -34,7 +34,7 @@ class Limits:
     # For each kind: how many are served at once, and how many may be there in all.
     lanes: dict[str, tuple[int, int]] = field(
         default_factory=lambda: {
-            "heartbeat": (2, 2000),
+            "heartbeat": (500, 2000),
             "work": (2, 100),
             "blob": (500, 500),
             "submission": (2, 10),

@@ -21,7 +21,6 @@ from server_stub.upkeep import open_project
 from workunits.errors import InputError
 from workunits.wire.address import join_address, split_address
 
-_DRAFT_SECONDS = 86_400  # after which no other server can still be writing one
 
 
 @dataclass(frozen=True)
@@ -53,7 +52,7 @@ def serve(
     with _claim(location), _listen(listening.host, listening.port) as listener:
         server = Server(Storage(location), policy)
         open_project(server, trusting=trusting)
-        server.storage.blobs.remove_drafts(_DRAFT_SECONDS if location.database else 0)
+        server.storage.blobs.remove_drafts()
         certificate = _certificate(location.folder, listening, listener)
         address = _address(listening, listener, certificate)
         config = uvicorn.Config(
@@ -64,6 +63,7 @@ def serve(
             ssl_keyfile=listening.key,
         )
         gc.freeze()  # Or every full collection would pause requests to look at the libraries.
+        gc.set_threshold(20_000)
         with background.running(server, workers):
             on_ready(Announcement(address, _first_invite(server)))
             uvicorn.Server(config).run([listener])

@@ -9,7 +9,11 @@ from tests.support.programs import Programs, make_home
 from tests.support.services import location_on
 
 settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None, phases=["generate"],
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 

@@ -54,7 +54,7 @@ class Workbench:
         return outcome
 
     def _explain(self, error: Exception) -> protocol.Parked | protocol.Ended:
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             return protocol.Parked(cause="disk")
         if isinstance(error, MemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY):
             return protocol.Parked(cause="memory", stack_width=self._width)

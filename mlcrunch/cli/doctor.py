@@ -19,8 +19,9 @@ Say = Callable[[str], None]
 @click.command()
 @click.option("--benchmark", is_flag=True, help="Measure each count, beside stock PyTorch.")
 @click.option("--seconds", type=click.FloatRange(0.1, 600), default=4.0, help="For each count.")
+@options.device
 @options.as_json
-def doctor(benchmark: bool, seconds: float, as_json: bool) -> None:
+def doctor(benchmark: bool, seconds: float, devices: tuple[str, ...], as_json: bool) -> None:
     """List the devices, and check every engine on each."""
     from client.machine import resources
     from client.machine.nvml import Nvml
@@ -30,10 +31,12 @@ def doctor(benchmark: bool, seconds: float, as_json: bool) -> None:
     gpus = nvml.read()
     if not gpus:
         say(f"No GPU can be used: {nvml.problem or 'no NVIDIA card or driver was found.'}\n")
-    found = [_examine(gpu, cores, seconds if benchmark else None, say) for gpu in (*gpus, None)]
+    chosen = options.device_ids(devices) or ["cpu", *(gpu.uuid for gpu in gpus)]
+    examined = [gpu for gpu in (*gpus, None) if (gpu.uuid if gpu else "cpu") in chosen]
+    found = [_examine(gpu, cores, seconds if benchmark else None, say) for gpu in examined]
     if as_json:
-        devices = [device.model_dump(mode="json") for device in found]
-        click.echo(json.dumps({"driver_problem": nvml.problem, "devices": devices}, indent=2))
+        listed = [device.model_dump(mode="json") for device in found]
+        click.echo(json.dumps({"driver_problem": nvml.problem, "devices": listed}, indent=2))
     if nvml.problem or any(d.problem or any(check.problem for check in d.checks) for d in found):
         raise MlcrunchError("Not everything works. mlcrunch uses whatever does.")
 

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
+from workunits.errors import InputError
+
 CommandT = TypeVar("CommandT", bound=Callable[..., Any])
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -45,3 +47,31 @@ def storage(command: CommandT) -> CommandT:
     ):
         command = option(command)
     return command
+
+
+device = click.option(
+    "--device",
+    "devices",
+    multiple=True,
+    metavar="D",
+    help="cpu, gpu, a card's index, or the start of its UUID. It may be repeated.",
+)
+
+
+def device_ids(names: tuple[str, ...]) -> list[str]:
+    from client.decide.readings import CPU
+    from client.machine.nvml import Nvml
+    from client.preferences.schema import names_device
+
+    gpus, ids = Nvml().read() if names else (), []
+    for name in (name.lower() for name in names):
+        cards = [
+            g.uuid for g in gpus if name == "gpu" or (name and names_device(name, g.uuid, g.index))
+        ]
+        if not cards and name != CPU:
+            known = ", ".join([CPU, *(f"{gpu.index} ({gpu.name})" for gpu in gpus)])
+            raise InputError(f"There is no device '{name}'. This machine has: {known}.")
+        ids += [CPU] if name == CPU else cards
+    return ids
+
+

@@ -9,15 +9,6 @@ import click
 from mlcrunch.cli import options
 from workunits.errors import InputError
 
-_device = click.option(
-    "--device",
-    "devices",
-    multiple=True,
-    metavar="D",
-    help="cpu, gpu, a card's index, or the start of its UUID. It may be repeated.",
-)
-
-
 @click.command()
 @click.argument("url")
 @click.option("--invite", default="", metavar="CODE", help="From the server's operator.")
@@ -75,7 +66,7 @@ def status(watch: bool, as_json: bool) -> None:
 @click.option(
     "--for", "length", metavar="TIME", help="Such as 45m or 2h. Without it, until resume."
 )
-@_device
+@options.device
 def pause(length: str | None, devices: tuple[str, ...]) -> None:
     """Stop computing, and free the GPUs' memory. A pause outlasts a restart."""
     from client import controls
@@ -88,37 +79,20 @@ def pause(length: str | None, devices: tuple[str, ...]) -> None:
         raise InputError(f"--for: {error}") from None
     if seconds == 0:
         raise InputError("--for: a pause must last some time, such as 45m.")
-    controls.pause(Home.find(), _device_ids(devices), seconds)
+    controls.pause(Home.find(), options.device_ids(devices), seconds)
     ending = f"for {length}" if length else "until `mlcrunch resume`"
     click.echo(f"Paused {', '.join(devices) or 'all work'} {ending}.")
 
 
 @click.command()
-@_device
+@options.device
 def resume(devices: tuple[str, ...]) -> None:
     """End a pause, or undo `finish`."""
     from client import controls
     from client.home import Home
 
-    controls.resume(Home.find(), _device_ids(devices))
+    controls.resume(Home.find(), options.device_ids(devices))
     click.echo("Resumed.")
-
-
-def _device_ids(names: tuple[str, ...]) -> list[str]:
-    from client.decide.readings import CPU
-    from client.machine.nvml import Nvml
-    from client.preferences.schema import names_device
-
-    gpus, ids = Nvml().read() if names else (), []
-    for name in (name.lower() for name in names):
-        cards = [
-            g.uuid for g in gpus if name == "gpu" or (name and names_device(name, g.uuid, g.index))
-        ]
-        if not cards and name != CPU:
-            known = ", ".join([CPU, *(f"{gpu.index} ({gpu.name})" for gpu in gpus)])
-            raise InputError(f"There is no device '{name}'. This machine has: {known}.")
-        ids += [CPU] if name == CPU else cards
-    return ids
 
 
 @click.command()

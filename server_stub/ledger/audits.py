@@ -154,8 +154,7 @@ def overrule(session: Session, audit: AuditRow, segment: Segment, states: str, s
     if audit.stage == "ready" and run.stage == Stage.AUDITING and run.head_states == audit.states:
         own = session.get_one(SegmentRow, (run.id, audit.start_step))
         own.end_step, own.states, own.size = segment.end_step, states, size
-        run.head_step, run.head_states, run.head_bytes = segment.end_step, states, size
-        run.ending, run.curve = segment.ending, segment.curve
+        tally.change({run: chains.head_at(segment, states, size)})
 
 
 def _conclude(session: Session, lease: LeaseRow, now: float) -> None:
@@ -166,8 +165,12 @@ def _conclude(session: Session, lease: LeaseRow, now: float) -> None:
         lease.verdict = Verdict.PASSED
         trust.pass_audit(lease)
         trust.clear_setback(lease)
-        for run in chains.runs_resting_on(session, lease):
-            tally.move(run, chains.next_stage(run))
+        held = (
+            run for run in chains.runs_resting_on(session, lease) if run.stage == Stage.AUDITING
+        )
+        tally.change(
+            {r: {"stage": chains.stage_at(r, r.head_step, r.ending, r.target_step)} for r in held}
+        )
         halving.keep_going(session, lease.shape_row.sweep)
     else:
         chains.void(session, lease)

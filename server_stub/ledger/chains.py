@@ -7,6 +7,7 @@ from sqlalchemy.orm import Session
 
 from server_stub.ledger import holding, tally
 from server_stub.storage.tables import LeaseRow, RungRow, RunRow, SegmentRow, Stage, Verdict
+from server_stub.validation import Segment
 from workunits.spec.shape import Shape
 from workunits.spec.sweep import Halving
 
@@ -19,44 +20,52 @@ def target_after(shape: Shape, halving: object, step: int) -> int:
     return next((e * shape.epoch_steps for e in rungs if e * shape.epoch_steps > step), shape.steps)
 
 
-def next_stage(run: RunRow) -> Stage:
-    """For a run whose head is believed."""
-    if run.ending == "diverged":
+def stage_at(run: RunRow, step: int, ending: str | None, target: int) -> Stage:
+    """For a run whose head, at `step`, is believed."""
+    if ending == "diverged":
         return Stage.DIVERGED
-    if run.ending == "finished" or run.head_step == run.target_step:
+    if ending == "finished" or step == target:
         return Stage.SCORING
     return Stage.STOPPED if run.shape_row.sweep.cancelled else Stage.WAITING
 
 
+def _go_on_from(run: RunRow, step: int) -> dict[str, object]:
+    target = target_after(run.shape_row.shape, run.shape_row.sweep.halving, step)
+    fresh = {"target_step": target, "stage": stage_at(run, step, None, target)}
+    return {**tally.UNHELD, **tally.UNSCORED, "ending": None, "error": None, **fresh}
+
+
 def reopen(session: Session, run: RunRow) -> None:
-    """Let a stopped or failed run go on, from the last state that is still kept."""
+    """Let a stopped run go on, from the last state that is still kept."""
     if run.head_states is not None and run.head_bytes is None:
         rewind(session, run, run.head_step)
-        return
-    with tally.changing(run):
-        sweep, run.error = run.shape_row.sweep, None
-        run.target_step = target_after(run.shape_row.shape, sweep.halving, run.head_step)
-        run.val_loss = run.test_loss = run.val_accuracy = run.test_accuracy = None
-        run.stage = next_stage(run)
+    else:
+        tally.change({run: _go_on_from(run, run.head_step)})
 
 
 def rewind(session: Session, run: RunRow, step: int) -> None:
-    """Remove every segment from this step on, whoever made it."""
+    """Remove every segment that ends after this step, whoever made it."""
     own = SegmentRow.run_id == run.id
     kept = select(SegmentRow).where(own, SegmentRow.end_step <= step, SegmentRow.size.is_not(None))
     head = session.scalar(kept.order_by(SegmentRow.end_step.desc()).limit(1))
-    step, shape, holders = head.end_step if head else 0, run.shape_row.shape, holding.holders([run])
-    epochs = step // shape.epoch_steps
+    step, holders = head.end_step if head else 0, holding.holders([run])
+    epochs = step // run.shape_row.shape.epoch_steps
     session.execute(delete(SegmentRow).where(own, SegmentRow.start_step >= step))
     session.execute(delete(RungRow).where(RungRow.run_id == run.id, RungRow.epoch > epochs))
-    run.curve = (run.curve or b"")[: epochs * _CURVE_ROW_BYTES]
-    with session.no_autoflush, tally.changing(run):
-        run.head_step, run.ending, run.error = step, None, None
-        run.head_states, run.head_bytes = (head.states, head.size) if head else (None, None)
-        run.target_step = target_after(shape, run.shape_row.sweep.halving, step)
-        run.val_loss = run.test_loss = run.val_accuracy = run.test_accuracy = None
-        run.stage, run.lease_id, run.twin_id = next_stage(run), None, None
+    values = {
+        "head_step": step,
+        "head_states": head and head.states,
+        "head_bytes": head and head.size,
+        "curve": (run.curve or b"")[: epochs * _CURVE_ROW_BYTES],
+    }
+    tally.change({run: values | _go_on_from(run, step)})
     holding.close_if_empty(session, holders)
+
+
+def head_at(segment: Segment, states: str | None, size: int) -> dict[str, object]:
+    """A run's columns, once this is its last segment."""
+    where = {"head_step": segment.end_step, "head_states": states, "head_bytes": size}
+    return {**where, "ending": segment.ending, "curve": segment.curve, **tally.UNHELD}
 
 
 def runs_resting_on(session: Session, lease: LeaseRow) -> Iterable[RunRow]:

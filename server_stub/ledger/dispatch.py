@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from sqlalchemy import select, text
+from sqlalchemy import bindparam, select, text
 from sqlalchemy.orm import Session, joinedload
 
 from server_stub.ledger import holding, trust
@@ -27,6 +27,27 @@ _TWIN_CANDIDATES = 20
 
 # Written out, since a database uses a partial index only for its very words.
 _ACTIVE = select(SweepRow).where(text("waiting > 0")).options(joinedload(SweepRow.owner))
+_SHAPES = (
+    select(ShapeRow)
+    .where(
+        ShapeRow.sweep_id == bindparam("sweep"),
+        text("waiting > 0"),
+        ShapeRow.run_bytes <= bindparam("memory"),
+        ShapeRow.state_bytes <= bindparam("disk"),
+    )
+    .order_by(ShapeRow.id)
+    .limit(1)
+)
+_WAITING = select(RunRow).where(
+    RunRow.shape_id == bindparam("shape"), RunRow.stage == Stage.WAITING
+)
+# What was begun is finished first, so that results come in all through a sweep.
+_FURTHEST = _WAITING.order_by(RunRow.head_step.desc()).limit(1)
+_ALIKE = (
+    _WAITING.where(RunRow.head_step == bindparam("step"))
+    .order_by(RunRow.id)
+    .limit(bindparam("width"))
+)
 
 
 @dataclass(frozen=True)
@@ -60,12 +81,10 @@ def choose_runs(session: Session, whole: ProjectRow, asker: Asker) -> Sequence[R
     for sweep in _in_turn(active_sweeps(session), whole, asker):
         if (shape := _choose_shape(session, sweep, asker)) is None:
             continue
-        waiting = select(RunRow).filter_by(shape_id=shape.id, stage=Stage.WAITING)
-        # Finish what was begun first, so that results come in all through a sweep.
-        first = session.scalars(waiting.order_by(RunRow.head_step.desc()).limit(1)).one()
+        first = session.scalars(_FURTHEST, {"shape": shape.id}).one()
         width = _spread(sweep, whole, _most_runs(first, asker), asker.request)
-        alike = waiting.filter_by(head_step=first.head_step).order_by(RunRow.id).limit(width)
-        if runs := _fitting(session.scalars(alike).all(), asker):
+        alike = {"shape": shape.id, "step": first.head_step, "width": width}
+        if runs := _fitting(session.scalars(_ALIKE, alike).all(), asker):
             _charge(sweep, whole, runs, asker.request)
             return runs
     return []
@@ -100,16 +119,19 @@ def _charge(
 
 
 def _choose_shape(session: Session, sweep: SweepRow, asker: Asker) -> ShapeRow | None:
-    fitting = select(ShapeRow).where(
-        ShapeRow.sweep_id == sweep.id,
-        text("waiting > 0"),
-        ShapeRow.run_bytes <= asker.request.memory_bytes,
-        ShapeRow.state_bytes <= asker.disk_for(sweep) // 2,
-    )
-    key = asker.request.preferred_shape
-    if key and (shape := session.scalar(fitting.filter_by(key=key))) and asker.can_train(shape):
+    fitting, key = _SHAPES, asker.request.preferred_shape
+    limits = {
+        "sweep": sweep.id,
+        "memory": asker.request.memory_bytes,
+        "disk": asker.disk_for(sweep) // 2,
+    }
+    if (
+        key
+        and (shape := session.scalar(fitting.where(ShapeRow.key == key), limits))
+        and asker.can_train(shape)
+    ):
         return shape
-    while (shape := session.scalar(fitting.order_by(ShapeRow.id).limit(1))) is not None:
+    while (shape := session.scalar(fitting, limits)) is not None:
         if asker.can_train(shape):
             return shape
         fitting = fitting.where(ShapeRow.needs != shape.needs)

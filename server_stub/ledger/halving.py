@@ -4,12 +4,28 @@ Nothing waits for a rung to fill, so a slow host holds up only its own runs. A r
 among the best is `stopped`, and goes on after all if later arrivals are worse.
 """
 
+from collections.abc import Sequence
+
 from sqlalchemy import func, select
 from sqlalchemy.orm import Session
 
 from server_stub.ledger import chains
-from server_stub.storage.tables import RungRow, RunRow, Stage, SweepRow
+from server_stub.storage.tables import RungRow, RunRow, ShapeRow, Stage, SweepRow
 from workunits.spec.sweep import Halving
+
+
+def enter(session: Session, shape: ShapeRow, stopped: Sequence[RunRow]) -> None:
+    """Runs have been scored, and these of them stand at a rung."""
+    epochs = {run: run.head_step // shape.shape.epoch_steps for run in stopped}
+    for run, epoch in epochs.items():
+        session.merge(
+            RungRow(
+                run_id=run.id, epoch=epoch, sweep_id=run.sweep_id, loss=run.val_loss, promoted=False
+            )
+        )
+    for epoch in set(epochs.values()):
+        promote(session, shape.sweep, epoch)
+    keep_going(session, shape.sweep)
 
 
 def promote(session: Session, sweep: SweepRow, epoch: int) -> None:

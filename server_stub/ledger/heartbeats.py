@@ -1,5 +1,7 @@
 """Keeping leases alive, and ending those that aren't."""
 
+from collections.abc import Sequence
+
 from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session
 
@@ -18,16 +20,45 @@ from workunits.wire.messages import Heartbeat, HeartbeatReply, Standing
 
 _OUTAGE_SECONDS = 20.0  # without a pulse
 _MOST_EXPIRED = 20  # in one transaction
+_MOST_IDS = 10_000  # in one statement
+_HOSTS = select(HostRow).where(
+    HostRow.token_hash.in_(bindparam("hashes", expanding=True)), HostRow.blocked.is_(None)
+)
 _LEASES = select(LeaseRow).where(LeaseRow.id.in_(bindparam("ids", expanding=True)))
 
 
-def heartbeat(
-    session: Session, caller: access.Caller, beat: Heartbeat, now: float, policy: Policy
+def heartbeats(
+    session: Session, beats: Sequence[tuple[str, Heartbeat]], now: float, policy: Policy
+) -> list[HeartbeatReply | None]:
+    """Answer each token's heartbeat. None for a token that is no host's, or a blocked one's."""
+    hashes = [access.hash_secret(token) for token, _ in beats]
+    hosts = {host.token_hash: host for host in session.scalars(_HOSTS, {"hashes": hashes})}
+    known = [beat for name, (_, beat) in zip(hashes, beats, strict=True) if name in hosts]
+    ids, leases = [lease for beat in known for lease in beat.steps_done], dict[str, LeaseRow]()
+    for start in range(0, len(ids), _MOST_IDS):
+        found = session.scalars(_LEASES, {"ids": ids[start : start + _MOST_IDS]})
+        leases |= {lease.id: lease for lease in found}
+    whole, replies = presence.project(session), list[HeartbeatReply | None]()
+    for name, (token, beat) in zip(hashes, beats, strict=True):
+        if (host := hosts.get(name)) is None:
+            replies.append(None)
+            continue
+        own = [leases[i] for i in beat.steps_done if i in leases and leases[i].host_id == host.id]
+        replies.append(_answer(session, whole, host, token, beat, own, now, policy))
+    return replies
+
+
+def _answer(
+    session: Session,
+    whole: ProjectRow,
+    host: HostRow,
+    token: str,
+    beat: Heartbeat,
+    own: Sequence[LeaseRow],
+    now: float,
+    policy: Policy,
 ) -> HeartbeatReply:
     """Progress on any of a host's leases extends them all: the others are waiting their turn."""
-    host, whole = session.get_one(HostRow, caller.id), presence.project(session)
-    named = session.scalars(_LEASES, {"ids": list(beat.steps_done)}) if beat.steps_done else ()
-    own = [lease for lease in named if lease.host_id == host.id]
     presence.hear(whole, host, beat.pipelines, now)
     if beat.devices is not None:
         host.devices = [device.model_dump(mode="json") for device in beat.devices]
@@ -45,7 +76,7 @@ def heartbeat(
         standing=Standing(
             credit_flop=host.credit_flop,
             utilization_factor=host.utilization_factor,
-            page=f"/host/{access.page_key(caller.token)}",
+            page=f"/host/{access.page_key(token)}",
         ),
     )
 

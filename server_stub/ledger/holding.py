@@ -4,6 +4,7 @@ A lease only keeps two hosts from doing the same work. It gives no right and its
 away: whether work counts is for `segments` to say.
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from sqlalchemy import bindparam, select
@@ -30,28 +31,24 @@ def extendable(lease: LeaseRow, runs: Iterable[RunRow]) -> list[RunRow]:
     ]
 
 
-def claim(lease: LeaseRow, runs: Iterable[RunRow]) -> bool:
+def claim(lease: LeaseRow, runs: Sequence[RunRow]) -> bool:
     """Hold those that no other lease does, or else be their twin. False if it gets none."""
-    got = False
-    for run in runs:
-        if run.stage == Stage.WAITING:
-            tally.move(run, Stage.RUNNING, lease.id)
-        elif run.twin_id is None and run.lease_id != lease.id:
-            run.twin_id = lease.id
-        got |= lease.id in (run.lease_id, run.twin_id)
-    return got
+    tally.move([run for run in runs if run.stage == Stage.WAITING], Stage.RUNNING, lease.id)
+    alone = [run for run in runs if run.twin_id is None and run.lease_id != lease.id]
+    tally.change({run: {"twin_id": lease.id} for run in alone})
+    return lease.id in holders(runs)
 
 
 def release(session: Session, lease: LeaseRow, runs: Iterable[RunRow]) -> None:
     """Its runs pass to their twins, or wait for another lease."""
-    bereft = set()
+    heirs = defaultdict(list)
     for run in runs:
         if lease.id in (run.lease_id, run.twin_id):
-            other = run.twin_id if run.lease_id == lease.id else run.lease_id
-            tally.move(run, Stage.RUNNING if other else Stage.WAITING, other)
-            bereft.add(other)
-    for other in bereft - {None}:
-        session.get_one(LeaseRow, other).twinned = False
+            heirs[run.twin_id if run.lease_id == lease.id else run.lease_id].append(run)
+    for heir, own in heirs.items():
+        tally.move(own, Stage.RUNNING if heir else Stage.WAITING, heir)
+        if heir:
+            session.get_one(LeaseRow, heir).twinned = False
 
 
 def holders(runs: Iterable[RunRow]) -> set[str]:

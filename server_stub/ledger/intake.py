@@ -1,10 +1,11 @@
 """Taking a sweep in, a few thousand runs to a transaction, so that hosts aren't held up."""
 
 import itertools
+import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from sqlalchemy import insert, select
+from sqlalchemy import select
 from sqlalchemy.orm import Session
 
 from server_stub.errors import ConflictError, NotFoundError
@@ -101,23 +102,50 @@ def _try_adding(
 ) -> int | None:
     """None if the sweep has runs that aren't `known`: earlier ones, or another submission's."""
     new = [plan for plan in chunk if plan.run.key not in known]
-    rows = [vars(plan.run) | {"parameters": plan.parameters, "sweep_id": sweep_id} for plan in new]
     counts, shapes = Counter(p.shape.key for p in new), {p.shape.key: p.shape for p in new}
     with database.writing() as session:
         sweep = session.get_one(SweepRow, sweep_id)
         if sweep.run_count != len(known):
             return None
         placed = {key: _count_in(session, sweep, shapes[key], n) for key, n in counts.items()}
-        if rows:
-            rows = [row | placed[plan.shape.key] for row, plan in zip(rows, new, strict=True)]
-            session.connection().execute(insert(RunRow), rows)
+        if new:
+            _insert(session, sweep_id, new, placed)
             sweep.cancelled, sweep.error = False, None
     known.update(plan.run.key for plan in new)
     return len(new)
 
 
-def _count_in(session: Session, sweep: SweepRow, shape: Shape, count: int) -> dict[str, int]:
-    """Book new runs of a shape, and return the columns that they share."""
+def _insert(
+    session: Session,
+    sweep_id: int,
+    runs: Sequence[PlannedRun],
+    placed: Mapping[str, tuple[int, int]],
+) -> None:
+    """Straight through the driver, since the writers' lock is held meanwhile."""
+    texts = {id(plan.parameters): plan.parameters for plan in runs}  # Seeds share theirs.
+    encoded = {key: json.dumps(parameters) for key, parameters in texts.items()}
+    rows = [
+        (
+            sweep_id,
+            *placed[p.shape.key],
+            p.run.key,
+            p.run.seed,
+            p.run.lr,
+            p.run.weight_decay,
+            encoded[id(p.parameters)],
+        )
+        for p in runs
+    ]
+    connection = session.connection()
+    mark = "?" if connection.dialect.paramstyle == "qmark" else "%s"
+    columns = "sweep_id, shape_id, target_step, key, seed, lr, weight_decay, parameters"
+    connection.exec_driver_sql(
+        f"INSERT INTO runs ({columns}) VALUES ({', '.join([mark] * 8)})", rows
+    )
+
+
+def _count_in(session: Session, sweep: SweepRow, shape: Shape, count: int) -> tuple[int, int]:
+    """Book new runs of a shape, and return its id and their target."""
     row = session.scalar(select(ShapeRow).filter_by(sweep_id=sweep.id, key=shape.key))
     if row is None:
         row = ShapeRow(
@@ -135,4 +163,4 @@ def _count_in(session: Session, sweep: SweepRow, shape: Shape, count: int) -> di
     sweep.waiting += count
     sweep.steps += count * target
     sweep.result_bytes += count * shape.result_bytes
-    return {"shape_id": row.id, "target_step": target}
+    return row.id, target

@@ -2,34 +2,66 @@
 
 from collections.abc import Sequence
 
-from sqlalchemy import func, select
-from sqlalchemy.orm import Session
+from sqlalchemy import bindparam, exists, func, select, true
+from sqlalchemy.orm import Session, joinedload
 
 from server_stub.errors import ForbiddenError, NotFoundError
 from server_stub.ledger import dispatch, holding, presence, trust
 from server_stub.settings import Policy
-from server_stub.storage.tables import HostRow, LeaseRow, LeaseStage, RunRow, SweepRow, Verdict
+from server_stub.storage.tables import (
+    HostRow,
+    LeaseRow,
+    LeaseStage,
+    ProjectRow,
+    RunRow,
+    ShapeRow,
+    SweepRow,
+    Verdict,
+)
 from workunits.formats.unit import Unit, UnitHeader
+from workunits.spec.shape import Run
 from workunits.wire.messages import Denial, Grant, LeaseRequest
 
 _MOST_UPLOADS = 8  # different files for one lease: its report and its proofs
 _SOON_SECONDS = 60.0
 
-_UNSCORED = select(func.sum(SweepRow.scoring))
+# The busiest statements are built once, and fetch at a stroke all that will be wanted.
+_LEASE = (
+    select(LeaseRow)
+    .where(LeaseRow.id == bindparam("id"))
+    .options(joinedload(LeaseRow.host), joinedload(LeaseRow.shape_row).joinedload(ShapeRow.sweep))
+)
+_ASKER = (
+    select(
+        HostRow,
+        ProjectRow,
+        select(func.sum(SweepRow.scoring)).scalar_subquery(),
+        exists().where(LeaseRow.id == bindparam("lease")),
+    )
+    .join(ProjectRow, true())
+    .where(HostRow.id == bindparam("host"))
+)
+_RUNS = (
+    select(RunRow.id, RunRow.key, RunRow.seed, RunRow.lr, RunRow.weight_decay)
+    .where(RunRow.id.in_(bindparam("ids", expanding=True)))
+    .order_by(RunRow.id)
+)
 
 
 def grant(
     session: Session, host_id: int, lease_id: str, request: LeaseRequest, now: float, policy: Policy
 ) -> LeaseRow | Denial:
     """Lend the host a unit, if there is any. Asking again under one id gives the same unit."""
-    host, whole = session.get_one(HostRow, host_id), presence.project(session)
-    if session.get(LeaseRow, lease_id) is not None:
+    host, whole, unscored, known = session.execute(
+        _ASKER, {"host": host_id, "lease": lease_id}
+    ).one()
+    if known:
         return find(session, host_id, lease_id)
     asker, pace = dispatch.Asker(host, request, now), presence.pace_seconds(whole, policy)
     with session.no_autoflush:
         presence.hear(whole, host, request.pipelines, now)
         presence.offer_memory(host, request.memory_bytes, now)
-        if reason := _why_not_now(session, host, policy):
+        if reason := _why_not_now(session, host, int(unscored or 0), policy):
             return Denial(retry_seconds=pace, soon=True, reason=reason)
         runs = dispatch.choose_runs(session, whole, asker)
         twins = () if runs else dispatch.choose_twins(session, asker)
@@ -41,8 +73,8 @@ def grant(
     return lease
 
 
-def _why_not_now(session: Session, host: HostRow, policy: Policy) -> str | None:
-    if (session.scalar(_UNSCORED) or 0) >= policy.most_unscored:
+def _why_not_now(session: Session, host: HostRow, unscored: int, policy: Policy) -> str | None:
+    if unscored >= policy.most_unscored:
         return "The server must score the results that it has, before it gives out more work."
     if host.trusted:
         return None
@@ -75,7 +107,7 @@ def _lend(
 ) -> LeaseRow:
     lease = LeaseRow(
         id=lease_id,
-        host=host,
+        host_id=host.id,
         sweep_id=runs[0].sweep_id,
         shape_row=runs[0].shape_row,
         manifest=[[run.id, run.head_states] for run in runs],
@@ -92,7 +124,7 @@ def _lend(
 
 
 def find(session: Session, host_id: int, lease_id: str) -> LeaseRow:
-    lease = session.get(LeaseRow, lease_id)
+    lease = session.scalar(_LEASE, {"id": lease_id})
     if lease is None or lease.host_id != host_id:
         raise NotFoundError(f"This host has no lease {lease_id}.")
     return lease
@@ -155,7 +187,7 @@ def unit_of(session: Session, lease: LeaseRow) -> Unit:
         target_step=lease.target_step,
         marked=lease.marked,
     )
-    runs, starts = holding.runs_of(session, lease), dict(lease.manifest)
-    return Unit(
-        header, [run.run for run in runs], {r.key: starts[r.id] for r in runs if starts[r.id]}
-    )
+    starts = dict(lease.manifest)
+    rows = session.connection().execute(_RUNS, {"ids": list(starts)}).all()
+    runs = [Run(key=key, seed=seed, lr=lr, weight_decay=decay) for _, key, seed, lr, decay in rows]
+    return Unit(header, runs, {row.key: starts[row.id] for row in rows if starts[row.id]})

@@ -12,7 +12,6 @@ from server_stub.settings import Policy
 from server_stub.storage.tables import (
     AuditRow,
     LeaseRow,
-    RungRow,
     RunRow,
     SegmentRow,
     Stage,
@@ -50,14 +49,15 @@ def undo_some(session: Session) -> None:
         chains.void(session, lease)
 
 
-def _claim(task: RunRow | AuditRow, now: float, policy: Policy) -> None:
-    task.due_at, task.attempts = now + policy.claim_seconds * 2**task.attempts, task.attempts + 1
+def _claimed(task: RunRow | AuditRow, now: float, policy: Policy) -> tuple[float, int]:
+    """When it is offered again, and its attempts."""
+    return now + policy.claim_seconds * 2**task.attempts, task.attempts + 1
 
 
 def claim_audit(session: Session, now: float, policy: Policy) -> AuditRow | None:
     due = select(AuditRow).where(AuditRow.stage == "ready", AuditRow.due_at <= now)
     if audit := session.scalar(due.order_by(AuditRow.due_at, AuditRow.id).limit(1)):
-        _claim(audit, now, policy)
+        audit.due_at, audit.attempts = _claimed(audit, now, policy)
     return audit
 
 
@@ -69,59 +69,44 @@ def claim_runs(session: Session, now: float, policy: Policy, most_bytes: int) ->
     most = max(1, min(64, most_bytes // first.shape_row.run_bytes))
     alike = select(RunRow).filter_by(shape_id=first.shape_id, stage=Stage.SCORING)
     runs = session.scalars(alike.where(RunRow.due_at <= now).limit(most)).all()
-    for run in runs:
-        _claim(run, now, policy)
+    columns = ("due_at", "attempts")
+    tally.change({run: dict(zip(columns, _claimed(run, now, policy), strict=True)) for run in runs})
     return runs
 
 
 def record(session: Session, outcomes: Mapping[int, Outcome]) -> None:
     """By run id. Test data never decides a run's status."""
     runs = session.scalars(select(RunRow).where(RunRow.id.in_(outcomes)).order_by(RunRow.id)).all()
-    rungs = set()
+
+    def awaited(run: RunRow) -> bool:
+        return run.stage == Stage.SCORING and run.head_states == outcomes[run.id].states
+
     for run in runs:
-        outcome = outcomes[run.id]
-        if run.stage != Stage.SCORING or run.head_states != outcome.states:
-            continue
-        if outcome.false_claim and _punish(session, run, outcomes):
-            continue
-        if epoch := _settle(session, run, outcome):
-            rungs.add(epoch)
-    for epoch in rungs:
-        halving.promote(session, runs[0].shape_row.sweep, epoch)
-    if runs:
-        halving.keep_going(session, runs[0].shape_row.sweep)
+        if outcomes[run.id].false_claim and awaited(run):
+            _punish(session, run, outcomes)
+    scored = list(filter(awaited, runs))
+    tally.change({run: _verdict(run, outcomes[run.id]) for run in scored})
+    if scored:
+        halving.enter(session, scored[0].shape_row, [r for r in scored if r.stage == Stage.STOPPED])
 
 
-def _punish(session: Session, run: RunRow, outcomes: Mapping[int, Outcome]) -> bool:
+def _punish(session: Session, run: RunRow, outcomes: Mapping[int, Outcome]) -> None:
     """A trusted host's figure is simply replaced."""
     last = select(SegmentRow.lease_id).filter_by(run_id=run.id, end_step=run.head_step)
     lease = session.get_one(LeaseRow, session.scalars(last).one())
-    if lease.host.trusted:
-        return False
-    for run_id, _ in lease.manifest:
-        if run_id in outcomes and (claim := outcomes[run_id].false_claim):
-            trust.strike(session, lease.host, claim)
-    chains.void(session, lease)
-    return True
+    if not lease.host.trusted:
+        for run_id, _ in lease.manifest:
+            if run_id in outcomes and (claim := outcomes[run_id].false_claim):
+                trust.strike(session, lease.host, claim)
+        chains.void(session, lease)
 
 
-def _settle(session: Session, run: RunRow, outcome: Outcome) -> int | None:
-    """Returns the rung at which it has stopped, if any."""
+def _verdict(run: RunRow, outcome: Outcome) -> dict[str, object]:
     if outcome.error is not None:
-        run.error = outcome.error
-        tally.move(run, Stage.FAILED)
-        return None
-    if not math.isfinite(loss := outcome.figures["val_loss"]):
-        tally.move(run, Stage.DIVERGED)
-        return None
-    for column, figure in outcome.figures.items():
-        setattr(run, column, figure if math.isfinite(figure) else None)
-    if run.ending == "finished":
-        tally.move(run, Stage.DONE)
-        return None
-    tally.move(run, Stage.STOPPED)
-    epoch = run.head_step // run.shape_row.shape.epoch_steps
-    session.merge(
-        RungRow(run_id=run.id, epoch=epoch, sweep_id=run.sweep_id, loss=loss, promoted=False)
-    )
-    return epoch
+        return {"stage": Stage.FAILED, "error": outcome.error}
+    if not math.isfinite(outcome.figures["val_loss"]):
+        return {"stage": Stage.DIVERGED}
+    figures = {
+        name: value if math.isfinite(value) else None for name, value in outcome.figures.items()
+    }
+    return {**figures, "stage": Stage.DONE if run.ending == "finished" else Stage.STOPPED}

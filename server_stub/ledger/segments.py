@@ -16,6 +16,8 @@ from server_stub.storage.tables import LeaseRow, LeaseStage, RunRow, SegmentRow,
 from server_stub.validation import Segment
 from workunits.wire.messages import Fault, Receipt
 
+_INSERT = insert(SegmentRow)
+
 
 @dataclass(frozen=True)
 class Delivery:
@@ -63,25 +65,20 @@ def _extend(
 ) -> None:
     if not runs:
         return
-    shape, size, rows = lease.shape_row.shape, lease.uploads[str(given.states)], []
+    shape, size, changes = lease.shape_row.shape, lease.uploads[str(given.states)], {}
     for run in runs:
         segment = given.segments[run.key]
-        rows.append({"run_id": run.id, "end_step": segment.end_step})
-        with tally.changing(run):
-            run.head_step, run.head_states, run.head_bytes = segment.end_step, given.states, size
-            run.ending, run.curve, run.lease_id, run.twin_id = (
-                segment.ending,
-                segment.curve,
-                None,
-                None,
-            )
-            run.stage = Stage.AUDITING if audited else chains.next_stage(run)
+        stage = chains.stage_at(run, segment.end_step, segment.ending, run.target_step)
+        changes[run] = chains.head_at(segment, given.states, size)
+        changes[run]["stage"] = Stage.AUDITING if audited else stage
+    tally.change(changes)
     shared = {
         "start_step": lease.start_step,
         "lease_id": lease.id,
         "states": given.states,
         "size": size,
     }
-    session.connection().execute(insert(SegmentRow), [shared | row for row in rows])
+    rows = [shared | {"run_id": run.id, "end_step": run.head_step} for run in runs]
+    session.connection().execute(_INSERT, rows)
     before = shape.flop_until(lease.start_step)
     lease.credit_flop = float(sum(shape.flop_until(run.head_step) - before for run in runs))

@@ -3,40 +3,54 @@
 With those, no request has to count a million rows.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from typing import Any
 
-from sqlalchemy import func, select, update
-from sqlalchemy.orm import Session
+from sqlalchemy import bindparam, func, select, update
+from sqlalchemy.orm import Session, object_session
+from sqlalchemy.orm.attributes import set_committed_value
 
 from server_stub.storage.tables import RunRow, ShapeRow, Stage, SweepRow
 
 UNDER_WAY = (Stage.WAITING, Stage.RUNNING)
+UNHELD = {"lease_id": None, "twin_id": None}
+UNSCORED = dict.fromkeys(("val_loss", "test_loss", "val_accuracy", "test_accuracy"))
+
+_UPDATE = update(RunRow).where(RunRow.id == bindparam("run"))
 
 
-@contextmanager
-def changing(run: RunRow) -> Iterator[None]:
-    shape = run.shape_row
-    sweep, (stage, target, done) = shape.sweep, _standing(run)
-    yield
-    new_stage, new_target, new_done = _standing(run)
-    if new_stage != stage:
-        setattr(sweep, stage, getattr(sweep, stage) - 1)
-        setattr(sweep, new_stage, getattr(sweep, new_stage) + 1)
-        shape.waiting += (new_stage == Stage.WAITING) - (stage == Stage.WAITING)
-        run.due_at, run.attempts = 0.0 if new_stage == Stage.SCORING else None, 0
-    if (new_target, new_done) != (target, done):
-        sweep.steps += new_target - target
-        sweep.steps_done += new_done - done
+def change(changes: Mapping[RunRow, Mapping[str, Any]]) -> None:
+    """Give runs of one shape new values, in one statement: the ORM takes five times as long."""
+    if not changes:
+        return
+    shape, gains, rows = next(iter(changes)).shape_row, Counter[str](), defaultdict(list)
+    for run, given in changes.items():
+        values = dict(given)
+        if (stage := values.get("stage", run.stage)) != run.stage:
+            values |= {"due_at": 0.0 if stage == Stage.SCORING else None, "attempts": 0}
+        _count(gains, run, -1)
+        for column, value in values.items():
+            set_committed_value(run, column, value)
+        _count(gains, run, 1)
+        rows[tuple(values)].append(values | {"run": run.id})
+    session = object_session(shape)
+    assert session is not None
+    for alike in rows.values():
+        session.connection().execute(_UPDATE, alike)
+    shape.waiting += gains[Stage.WAITING]
+    for column, gain in gains.items():
+        setattr(shape.sweep, column, getattr(shape.sweep, column) + gain)
 
 
-def move(run: RunRow, stage: Stage, lease_id: str | None = None) -> None:
-    with changing(run):
-        run.stage, run.lease_id, run.twin_id = stage, lease_id, None
+def move(runs: Iterable[RunRow], stage: Stage, lease_id: str | None = None) -> None:
+    change(dict.fromkeys(runs, UNHELD | {"stage": stage, "lease_id": lease_id}))
 
 
-def _standing(run: RunRow) -> tuple[str, int, int]:
-    return run.stage, run.target_step, run.head_step if run.stage in UNDER_WAY else run.target_step
+def _count(gains: Counter[str], run: RunRow, sign: int) -> None:
+    gains[run.stage] += sign
+    gains["steps"] += sign * run.target_step
+    gains["steps_done"] += sign * (run.head_step if run.stage in UNDER_WAY else run.target_step)
 
 
 def recount(session: Session, sweep: SweepRow) -> None:

@@ -24,10 +24,10 @@ async def _server(request: Request) -> Server:
 
 
 TheServer = Annotated[Server, Depends(_server)]
-_Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
+Bearer = Annotated[HTTPAuthorizationCredentials | None, Depends(HTTPBearer(auto_error=False))]
 
 
-def _caller(server: TheServer, bearer: _Bearer) -> access.Caller:
+def _caller(server: TheServer, bearer: Bearer) -> access.Caller:
     with server.storage.database.reading() as session:
         return access.identify(session, bearer.credentials if bearer else "")
 

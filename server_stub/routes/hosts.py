@@ -3,7 +3,7 @@
 from fastapi import APIRouter, Response
 
 from server_stub.errors import NotFoundError
-from server_stub.ledger import access, audits, heartbeats, holding, leases, segments
+from server_stub.ledger import access, audits, holding, leases, segments
 from server_stub.routes.context import Host, TheServer, small_file
 from server_stub.storage.blobs import BlobStore
 from server_stub.storage.tables import HostRow, LeaseStage
@@ -90,10 +90,3 @@ def proof(server: TheServer, host: Host, lease_id: LeaseId, given: messages.Proo
     with server.storage.database.writing() as session:
         held = leases.find(session, host.id, lease_id)
         return audits.take_proof(session, held, given, server.clock())
-
-
-@router.post("/heartbeat")
-def heartbeat(server: TheServer, host: Host, beat: messages.Heartbeat) -> messages.HeartbeatReply:
-    """Tell the progress of every unit that the host holds."""
-    with server.storage.database.writing(durable=False) as session:
-        return heartbeats.heartbeat(session, host, beat, server.clock(), server.policy)

@@ -1,14 +1,13 @@
 """The blob store: files that are named by their SHA-256, and never changed."""
 
 import hashlib
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 from server_stub.errors import NotFoundError
-from workunits.files import DRAFT_SUFFIX, draft_of, publish
+from workunits.files import draft_of, publish, remove_drafts
 
 
 class BlobStore(ABC):
@@ -54,15 +53,11 @@ class BlobStore(ABC):
             self.keep(sha256, draft)
         return sha256
 
-    def remove_drafts(self, older_than_seconds: float) -> None:
-        """Those that killed processes left behind."""
-        for draft in self._folder.glob(f".*{DRAFT_SUFFIX}"):
-            with suppress(FileNotFoundError):
-                if (
-                    not older_than_seconds
-                    or time.time() - draft.stat().st_mtime > older_than_seconds
-                ):
-                    draft.unlink()
+    def remove_drafts(self) -> None:
+        """Those that killed processes left. An upload that another server has under way fails,
+        and is repeated.
+        """
+        remove_drafts(self._folder)
 
 
 def missing(sha256: str) -> NotFoundError:

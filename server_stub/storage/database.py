@@ -4,21 +4,23 @@ Writers go one at a time, on SQLite and PostgreSQL alike, whatever process they 
 ledger's rules need no thought about isolation, and hold on both.
 """
 
+import sys
 import threading
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
 from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
 from sqlalchemy.exc import ArgumentError
 from sqlalchemy.orm import Session
 
 from workunits.errors import InputError
 
+if sys.platform != "win32":
+    import fcntl
+
 _WRITERS_LOCK = 0x6D6C6372  # the key of PostgreSQL's advisory lock
-_POLL_SECONDS = 0.002
 
 
 class Database:
@@ -31,7 +33,9 @@ class Database:
         }
         # SQLite's own waiting backs off, and starves some writers; these locks queue them.
         self._thread_lock = threading.Lock()
-        self._file_lock = None if url else FileLock(f"{sqlite_file}.lock", thread_local=False)
+        self._lock_file = (
+            None if url or sys.platform == "win32" else sqlite_file.with_suffix(".lock")
+        )
 
     @contextmanager
     def reading(self) -> Iterator[Session]:
@@ -47,9 +51,14 @@ class Database:
             yield session
             session.commit()
 
-    def _among_processes(self) -> AbstractContextManager[Any]:
-        lock = self._file_lock
-        return nullcontext() if lock is None else lock.acquire(poll_interval=_POLL_SECONDS)
+    @contextmanager
+    def _among_processes(self) -> Iterator[None]:
+        if self._lock_file is None:
+            yield
+            return
+        with self._lock_file.open("a") as file:  # Closing it lets go.
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
 
     def close(self) -> None:
         self.engine.dispose()

@@ -46,13 +46,20 @@ class Decisions(RuleBasedStateMachine):
 
     @rule(paused=st.sets(st.sampled_from([*DEVICES, "all"])), idle=st.sampled_from([1, 999]))
     def the_volunteer_acts(self, paused, idle):
-        self.host.read(controls=Controls(dict.fromkeys(paused, Pause())), presence=Presence(idle, "x"))
+        self.host.read(
+            controls=Controls(dict.fromkeys(paused, Pause())), presence=Presence(idle, "x")
+        )
 
-    @rule(factor=st.sampled_from(["auto", 1, 0.5]), mps=st.booleans(), buffer=st.sampled_from([0, 20]))
+    @rule(
+        factor=st.sampled_from(["auto", 1, 0.5]), mps=st.booleans(), buffer=st.sampled_from([0, 20])
+    )
     def the_preferences_change(self, factor, mps, buffer):
         self.host.prefer(gpu={"utilization_factor": factor, "mps": mps}, buffer_minutes=buffer)
 
-    @rule(card=st.sampled_from(DEVICES[:2]), extra=st.sampled_from([{}, {"problem": "lost"}, {"temperature": 99}]))
+    @rule(
+        card=st.sampled_from(DEVICES[:2]),
+        extra=st.sampled_from([{}, {"problem": "lost"}, {"temperature": 99}]),
+    )
     def a_card_changes(self, card, extra):
         self.host.cards[card].extra = extra
 

@@ -113,7 +113,11 @@ def test_alone_and_out_of_memory_it_narrows_the_stack():
 
 
 def test_gpu_pipelines_book_cores_before_the_cpus():
-    host = Host({GPU: Card(rising(4)), "cpu": Card(rising(9))}, {"gpu": {"utilization_factor": 0.25, "tune": False}}, cores=6)
+    host = Host(
+        {GPU: Card(rising(4)), "cpu": Card(rising(9))},
+        {"gpu": {"utilization_factor": 0.25, "tune": False}},
+        cores=6,
+    )
     host.run(60)
     assert (len(host.training(GPU)), len(host.training("cpu"))) == (4, 2)
 

@@ -95,7 +95,10 @@ def test_gnomes_idle_monitor_is_asked_over_a_real_bus(tmp_path, monkeypatch):
                 gnome.send_and_get_reply(message_bus.RequestName("org.gnome.Mutter.IdleMonitor"))
 
                 def answer():
-                    while "GetIdletime" not in (call := gnome.receive(timeout=30)).header.fields.values():
+                    while (
+                        "GetIdletime"
+                        not in (call := gnome.receive(timeout=30)).header.fields.values()
+                    ):
                         pass
                     gnome.send(new_method_return(call, "t", (7500,)))
 
@@ -107,7 +110,9 @@ def test_gnomes_idle_monitor_is_asked_over_a_real_bus(tmp_path, monkeypatch):
 
 @needs("Xvfb")
 def test_x11_is_asked_but_not_under_wayland(monkeypatch):
-    with subprocess.Popen(["Xvfb", "-displayfd", "1", "-noreset", "-nolisten", "tcp"], stdout=-1, text=True) as server:
+    with subprocess.Popen(
+        ["Xvfb", "-displayfd", "1", "-noreset", "-nolisten", "tcp"], stdout=-1, text=True
+    ) as server:
         try:
             monkeypatch.setenv("DISPLAY", f":{server.stdout.readline().strip()}")
             for name in ("WAYLAND_DISPLAY", "XDG_SESSION_TYPE"):
@@ -124,7 +129,9 @@ def test_x11_is_asked_but_not_under_wayland(monkeypatch):
 @pytest.mark.parametrize("system", [False, True])
 def test_the_systemd_unit_verifies(tmp_path, monkeypatch, system):
     monkeypatch.setenv("MLCRUNCH_HOME", str(tmp_path / "a home, 100%"))
-    (unit := tmp_path / "mlcrunch.service").write_text(describe_service(Home.find(), system=system).text)
+    (unit := tmp_path / "mlcrunch.service").write_text(
+        describe_service(Home.find(), system=system).text
+    )
     done = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
     assert (done.returncode, "mlcrunch.service" in done.stderr) == (0, False), done.stderr
     assert "NoNewPrivileges=yes" in unit.read_text()
@@ -139,16 +146,26 @@ def test_a_service_is_installed_started_and_removed(tmp_path, monkeypatch):
     assert (tmp_path / "systemd/user/mlcrunch.service").exists()
     service.uninstall()
     assert not service.path.exists()
-    assert [line.split()[1] for line in (tmp_path / "heard").read_text().splitlines()] == ["daemon-reload", "enable", "disable"]
+    assert [line.split()[1] for line in (tmp_path / "heard").read_text().splitlines()] == [
+        "daemon-reload",
+        "enable",
+        "disable",
+    ]
 
 
 def test_the_other_platforms_files_are_well_formed():
-    agent, task = (describe_service(Home.find(), system=False, platform=p) for p in ("darwin", "win32"))
+    agent, task = (
+        describe_service(Home.find(), system=False, platform=p) for p in ("darwin", "win32")
+    )
     assert plistlib.loads(agent.text.encode())["ProgramArguments"][-2:] == ["mlcrunch", "run"]
-    assert "MLCRUNCH_HOME" in ElementTree.fromstring(task.text.encode("utf-16")).findtext(".//{*}Arguments")
+    assert "MLCRUNCH_HOME" in ElementTree.fromstring(task.text.encode("utf-16")).findtext(
+        ".//{*}Arguments"
+    )
 
 
-def test_machines_with_one_home_are_separate_hosts_and_one_machine_has_one_daemon(local, monkeypatch):
+def test_machines_with_one_home_are_separate_hosts_and_one_machine_has_one_daemon(
+    local, monkeypatch
+):
     first = join(home := Home.find(), local.url, local.invite)
     assert require_membership(home) == first
     with Store(home).claim():
@@ -157,7 +174,9 @@ def test_machines_with_one_home_are_separate_hosts_and_one_machine_has_one_daemo
         monkeypatch.setattr(socket, "gethostname", lambda: "another")
         second = require_membership(Home.find())
     assert second.token != first.token
-    assert local.request("POST", "/v1/heartbeat", second.token, json={"steps_done": {}, "pipelines": 1}).ok
+    assert local.request(
+        "POST", "/v1/heartbeat", second.token, json={"steps_done": {}, "pipelines": 1}
+    ).ok
 
 
 def test_the_log_is_rotated(tmp_path, monkeypatch):
@@ -170,7 +189,9 @@ def test_the_log_is_rotated(tmp_path, monkeypatch):
 
 def test_bandwidth_is_paid_for_in_time(monkeypatch):
     slept = []
-    monkeypatch.setattr(bandwidth, "time", SimpleNamespace(monotonic=lambda: 5.0, sleep=slept.append))
+    monkeypatch.setattr(
+        bandwidth, "time", SimpleNamespace(monotonic=lambda: 5.0, sleep=slept.append)
+    )
     limit = bandwidth.Bandwidth()
     limit.take(500)
     limit.bytes_per_second = 1000

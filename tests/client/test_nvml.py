@@ -31,7 +31,9 @@ def test_readings_and_each_may_be_missing_on_its_own(cards):
     assert (second.free_bytes, second.temperature, second.watts) == (None, None, None)
 
 
-@pytest.mark.parametrize(("code", "words"), [(9, None), (18, "upgraded. Reboot"), (999, "nvidia-smi")])
+@pytest.mark.parametrize(
+    ("code", "words"), [(9, None), (18, "upgraded. Reboot"), (999, "nvidia-smi")]
+)
 def test_a_driver_that_cant_start(cards, code, words):
     cards.set(0, count=f"!{code}")
     nvml = Nvml()
@@ -45,7 +47,11 @@ def test_a_lost_card_is_retired_until_a_new_probe_and_the_others_go_on(cards, fr
     cards.set(1, lost="!15")
     if from_the_start:
         nvml.probe()
-    assert [bool(gpu.problem and "lost" in gpu.problem) for gpu in nvml.read()] == [False, True, False]
+    assert [bool(gpu.problem and "lost" in gpu.problem) for gpu in nvml.read()] == [
+        False,
+        True,
+        False,
+    ]
     cards.set(1, lost="no")
     assert nvml.read()[1].problem
     nvml.probe()

@@ -33,9 +33,21 @@ def test_the_longer_job_gets_the_faster_card_and_an_urgent_one_goes_first():
     assert plan([*jobs_of([1, 1], "a"), late], {"a": Room(2, 9)}) == {"late": "a"}
 
 
-FITS = st.dictionaries(st.sampled_from("abc"), st.builds(Fit, st.integers(1, 6), st.integers(1, 9)), min_size=1)
-JOBS = st.lists(st.tuples(FITS, st.integers(0, 20), st.sampled_from([None, None, "a", "b"]), st.sampled_from([False] * 4 + [True])), max_size=6)
-ROOMS = st.fixed_dictionaries(dict.fromkeys("abc", st.builds(Room, st.integers(0, 3), st.integers(0, 9))))
+FITS = st.dictionaries(
+    st.sampled_from("abc"), st.builds(Fit, st.integers(1, 6), st.integers(1, 9)), min_size=1
+)
+JOBS = st.lists(
+    st.tuples(
+        FITS,
+        st.integers(0, 20),
+        st.sampled_from([None, None, "a", "b"]),
+        st.sampled_from([False] * 4 + [True]),
+    ),
+    max_size=6,
+)
+ROOMS = st.fixed_dictionaries(
+    dict.fromkeys("abc", st.builds(Room, st.integers(0, 3), st.integers(0, 9)))
+)
 
 
 @settings(max_examples=300)
@@ -52,16 +64,23 @@ def test_it_is_as_good_as_exhaustive_search(drawn, rooms):
         if any(job.running and not device for job, device in zip(jobs, devices, strict=True)):
             return ()
         gains = (gain(*pair) for pair in placed)
-        return functools.reduce(lambda a, b: tuple(map(sum, zip(a, b, strict=True))), gains, (0,) * 5)
+        return functools.reduce(
+            lambda a, b: tuple(map(sum, zip(a, b, strict=True))), gains, (0,) * 5
+        )
 
-    best, found = max(map(worth, itertools.product(*([None, *job.fits] for job in jobs)))), plan(jobs, rooms)
+    best, found = (
+        max(map(worth, itertools.product(*([None, *job.fits] for job in jobs)))),
+        plan(jobs, rooms),
+    )
     assert worth([found.get(job.id) for job in jobs]) == best
 
 
 @pytest.mark.parametrize(("sizes", "cards"), [([6, 5, 4, 8], [10] * 3), ([3, 3, 2, 2, 2], [6, 6])])
 def test_the_daemon_gets_them_all_running_though_they_arrive_one_by_one(sizes, cards):
     preferences = {"gpu": {"max_memory": "100%", "tune": False, "utilization_factor": 0.3}}
-    host = Host({f"GPU-{n}": Card(rising(9), size * GB) for n, size in enumerate(cards)}, preferences)
+    host = Host(
+        {f"GPU-{n}": Card(rising(9), size * GB) for n, size in enumerate(cards)}, preferences
+    )
     waiting = []
     host.workload = lambda _: waiting.pop() if waiting else None
     for size in sizes:

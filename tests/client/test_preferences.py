@@ -131,7 +131,10 @@ def test_boincs_three_files_are_carried_over_and_the_rest_is_listed(tmp_path):
     assert (now["gpu"]["utilization_factor"], now["gpu"]["max_load"]) == (0.25, "70%")
     assert (now["run_on_battery"], now["schedule"]) == (True, ["22:30-07:00"])
     assert now["cpu"] == DEFAULTS["cpu"] | {"pause_above_load": "off"}
-    assert (now["pause_for_programs"], now["gpu"]["pause_for_programs"]) == (["obs", "a.exe"], ["b"])
+    assert (now["pause_for_programs"], now["gpu"]["pause_for_programs"]) == (
+        ["obs", "a.exe"],
+        ["b"],
+    )
     assert now["gpu"]["devices"] == {"1": {"enabled": False}}
     assert "cpu_usage_limit 80" in output.split("Not carried over")[1]
     assert Home.find().preferences.with_suffix(".yaml.old").read_text().startswith("# mine")
@@ -146,7 +149,9 @@ def test_a_days_own_hours_replace_the_window_for_that_calendar_day(tmp_path):
     assert [period for period in schedule if "sun" in period] == ["sun 09:00-12:00"]
 
 
-@pytest.mark.parametrize("document", ["<app_config>", "<html/>", "<app_config><ngpus>x</ngpus></app_config>"])
+@pytest.mark.parametrize(
+    "document", ["<app_config>", "<html/>", "<app_config><ngpus>x</ngpus></app_config>"]
+)
 def test_a_bad_boinc_file_changes_nothing(tmp_path, document):
     (tmp_path / "a.xml").write_text(document)
     assert "a.xml" in config("import-boinc", tmp_path / "a.xml", status=2)
@@ -155,7 +160,13 @@ def test_a_bad_boinc_file_changes_nothing(tmp_path, document):
 
 @pytest.mark.parametrize(
     ("number", "words"),
-    [("01", "factor: 0.1"), ("02", "factor: 1"), ("07", "factor: 0.25"), ("09", "00:01-14:35"), ("11", "min_free: 100 GB")],
+    [
+        ("01", "factor: 0.1"),
+        ("02", "factor: 1"),
+        ("07", "factor: 0.25"),
+        ("09", "00:01-14:35"),
+        ("11", "min_free: 100 GB"),
+    ],
 )
 def test_real_boinc_files(real_data, number, words):
     assert words in config("import-boinc", *real_data.glob(f"boinc/{number}*"))

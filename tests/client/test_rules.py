@@ -18,7 +18,12 @@ TWO = {"utilization_factor": 0.5, "tune": False}
 def both(preferences=None, **options):
     """A host at work, with two pipelines on its card and two on its CPU."""
     given = {"gpu": TWO | (preferences or {}).get("gpu", {})}
-    host = Host({GPU: Card(rising(2)), "cpu": Card(rising(2))}, (preferences or {}) | given, cores=4, **options)
+    host = Host(
+        {GPU: Card(rising(2)), "cpu": Card(rising(2))},
+        (preferences or {}) | given,
+        cores=4,
+        **options,
+    )
     host.run(30)
     return host
 
@@ -39,7 +44,12 @@ def working(host):
         ({}, {"on_battery": True}, [], "battery"),
         ({"run_on_battery": True}, {"on_battery": True}, ["gpu", "cpu"], None),
         ({"pause_for_programs": ["obs"]}, {"programs": frozenset({"obs"})}, [], "obs is running"),
-        ({"gpu": {"pause_for_programs": "game"}}, {"programs": frozenset({"game"})}, ["cpu"], "game"),
+        (
+            {"gpu": {"pause_for_programs": "game"}},
+            {"programs": frozenset({"game"})},
+            ["cpu"],
+            "game",
+        ),
         ({"schedule": ["sun 22:00-07:00"]}, {"week_minute": 6 * 60}, ["gpu", "cpu"], None),
         ({"schedule": ["sun 22:00-07:00"]}, {"week_minute": 7 * 60}, [], "schedule"),
         ({}, {"other_load": 0.5}, ["gpu"], "pause_above_load"),
@@ -122,7 +132,9 @@ def test_short_spikes_of_load_pause_nothing():
             assert set(host.counts(seconds, "cpu")) == {2}
 
 
-@pytest.mark.parametrize(("load", "yields", "left"), [(0.6, True, 0), (0.1, True, 2), (0.6, False, 2)])
+@pytest.mark.parametrize(
+    ("load", "yields", "left"), [(0.6, True, 0), (0.1, True, 2), (0.6, False, 2)]
+)
 def test_a_card_is_given_up_while_a_game_really_uses_it(load, yields, left):
     host = both({"gpu": {"yield_to_other_programs": yields}}, tick_seconds=1)
     host.cards[GPU].extra = {"other_load": load}
@@ -151,10 +163,19 @@ def test_a_temperature_limit_is_kept_without_giving_up_the_card():
 
 @pytest.mark.parametrize(("minutes", "most"), [(0, 4), (30, 10)])
 def test_over_a_week_it_holds_no_more_than_its_buffer_and_leaves_no_pipeline_idle(minutes, most):
-    host = Host({"cpu": Card(rising(2))}, {"buffer_minutes": minutes, "cpu": {"max_cores": 2}}, tick_seconds=20)
+    host = Host(
+        {"cpu": Card(rising(2))},
+        {"buffer_minutes": minutes, "cpu": {"max_cores": 2}},
+        tick_seconds=20,
+    )
     host.run(60)
     seen = set()
-    host.run(7 * 86_400, lambda: seen.add((len(host.state.units), host.state.devices["cpu"].count - len(host.training("cpu")))))
+    host.run(
+        7 * 86_400,
+        lambda: seen.add(
+            (len(host.state.units), host.state.devices["cpu"].count - len(host.training("cpu")))
+        ),
+    )
     assert most - 2 <= max(held for held, _ in seen) <= most
     assert {idle for _, idle in seen} == {0}
 
@@ -254,7 +275,10 @@ def test_a_unit_larger_than_the_disk_allows_is_never_fetched():
     assert "more disk" in host.faults[0].message
 
 
-@pytest.mark.parametrize(("local", "count"), [({}, 2), ({"utilization_factor": 1}, 1), ({"utilization_factor": "auto"}, 4)])
+@pytest.mark.parametrize(
+    ("local", "count"),
+    [({}, 2), ({"utilization_factor": 1}, 1), ({"utilization_factor": "auto"}, 4)],
+)
 def test_the_servers_factor_applies_only_where_the_file_gives_none(local, count):
     host = Host(preferences={"gpu": local})
     host.state.standing = Standing(utilization_factor=0.5)
@@ -278,7 +302,9 @@ def test_an_exclusive_card_runs_one_pipeline_unless_mps_shares_it(mps, count):
 def test_under_mps_shares_are_equal_and_a_crash_rolls_all_back():
     host = Host(preferences={"gpu": {"mps": True}})
     shares = set()
-    host.run(1800, lambda: shares.add(frozenset(p.mps_percent for p in host.state.pipelines.values())))
+    host.run(
+        1800, lambda: shares.add(frozenset(p.mps_percent for p in host.state.pipelines.values()))
+    )
     assert {len(own) for own in shares} == {1}
     assert frozenset({50}) in shares
     before = set(host.processes)

@@ -22,7 +22,9 @@ from workunits.wire.transport import Transport, UnavailableError
 class Shell:
     def __init__(self, live):
         self.store, self.events = Store(Home.find()), queue.Queue()
-        self.transfers = transfers.Transfers(join(Home.find(), live.url, live.invite), self.store, self.events.put)
+        self.transfers = transfers.Transfers(
+            join(Home.find(), live.url, live.invite), self.store, self.events.put
+        )
 
     def do(self, order):
         self.transfers.carry_out(order)
@@ -38,7 +40,11 @@ class Shell:
 
     def train(self, granted, **changes):
         folder = self.store.unit(granted.lease)
-        usual = {"budget_seconds": 99, "memory_bytes": 10**9, "disk_bytes": granted.grant.state_bytes}
+        usual = {
+            "budget_seconds": 99,
+            "memory_bytes": 10**9,
+            "disk_bytes": granted.grant.state_bytes,
+        }
         command = protocol.Train(
             unit=folder.unit,
             blobs=self.store.blobs(granted.lease, granted.grant),

@@ -1,3 +1,4 @@
+import re
 import shutil
 import signal
 import sqlite3
@@ -10,9 +11,11 @@ import psutil
 import pytest
 
 from tests.support.builders import ROOT, blobs_sweep
-from tests.support.programs import eventually, is_alive, read_csv
+from tests.support.programs import is_alive, read_csv
+from tests.support.services import location_on
+from benchmarks.programs import eventually
 
-LONG = {"rows": 3000, "training": {"lr": "$lr", "batch_size": 8, "epochs": 20}}
+LONG = {"rows": 3000, "training": {"lr": "$lr", "batch_size": 1, "epochs": 200}}
 
 
 def query(project, sql):
@@ -51,7 +54,7 @@ def test_kills_in_mid_sweep_lose_no_run_and_count_none_twice(programs):
     assert daemon.wait(200) == 0
     assert "4 done" in programs.run("submit", "sweep.yaml", "--wait")
     steps = "SELECT SUM(end_step - start_step) FROM segments GROUP BY run_id"
-    assert query(programs.folder / "project", steps) == [(20 * 338,)] * 4
+    assert query(programs.folder / "project", steps) == [(200 * 2700,)] * 4
 
 
 def test_train_goes_on_after_ctrl_c(programs):
@@ -73,7 +76,7 @@ def test_train_goes_on_after_ctrl_c(programs):
     assert "\x1b" not in output
     assert set(leases) <= set(query(project, "SELECT lease_id FROM segments"))
     rows = read_csv(programs.folder / "out/results.csv")
-    assert [(row["status"], row["epochs_trained"]) for row in rows] == [("done", "20")] * 4
+    assert [(row["status"], row["epochs_trained"]) for row in rows] == [("done", "200")] * 4
     assert min(float(row["test_accuracy"]) for row in rows) > 0.95
 
 
@@ -99,7 +102,8 @@ def test_usps_through_a_server_and_two_daemons(programs, real_data):
     assert [row["status"] for row in rows] == ["done"] * 32
     assert float(min(rows, key=lambda row: float(row["val_loss"]))["test_accuracy"]) >= 0.92
     assert len(list((programs.folder / "out/weights").iterdir())) == 32
-    assert len(query(programs.folder / "project", "SELECT DISTINCT host_id FROM leases")) == 2
+    hosts = query(programs.folder / "project", "SELECT strikes, audits_passed > 0 FROM hosts")
+    assert hosts == [(0, True)] * 2
 
 
 def test_coinft_learns_with_its_authors_recipe(programs, real_data):
@@ -117,3 +121,18 @@ def test_light_commands_import_neither_torch_nor_the_server(arguments):
     imported = {line.split("|")[-1].strip().split(".")[0] for line in log.splitlines()}
     assert "click" in imported
     assert not imported & {"torch", "server_stub", "fastapi", "sqlalchemy", "h5py", "numpy"}
+
+
+def test_two_servers_share_one_project(programs, tmp_path):
+    with location_on("postgres+s3", tmp_path / "project") as location:
+        shared = ("--database", location.database, "--store", location.store)
+        programs.serve(*shared)
+        programs.run("submit", blobs_sweep(programs.folder))
+        other = programs.start("serve", "--dir", "elsewhere", "--port", 0, "--workers", 0, *shared)
+        url = eventually(lambda: re.search(r" at (\S+)", other.log.read_text()))[1]
+        programs.join_arguments[1] = url
+        programs.join()
+        programs.run("run", "--until-idle")
+        assert "4 done" in programs.run("submit", "sweep.yaml", "--wait")
+        assert not (tmp_path / "project/blobs").exists()
+        programs.close()

@@ -7,6 +7,7 @@ from mlcrunch.importer.schema import DataSpec
 from tests.support.builders import write_h5
 from workunits.formats.dataset import read_dataset
 from workunits.spec.schema import parse
+from workunits.spec.sweep import SweepSpec
 
 X, Y = np.arange(80.0).reshape(40, 2), np.repeat([0, 1], 20)
 SPLIT = {"file": "d.h5", "x": "x", "y": "y"}
@@ -14,7 +15,7 @@ SPLIT = {"file": "d.h5", "x": "x", "y": "y"}
 
 def imported(folder, x=X, y=Y, task="classification", **spec):
     write_h5(folder / "d.h5", x=x, y=y)
-    return import_data(parse(DataSpec, {"train": SPLIT} | spec), task, folder, folder)
+    return import_data(parse(DataSpec, {"train": SPLIT} | spec), SweepSpec(name="s", task=task, model=["relu"]), folder, folder)
 
 
 def held_rows(folder, **spec):

@@ -31,7 +31,7 @@ MISTAKES = [
     ("x: inputs,", "x: input,", 4, "no dataset 'input'", "Did you mean 'inputs'"),
     ("x: inputs,", "x: /,", 4, "no dataset '/'", "Choose from"),
     ("y: labels}", "y: short}", 4, "has 5 rows, but 'inputs' in d.h5 has 20", "one row for each"),
-    ("x: inputs,", "x: holed,", 4, "NaN, or a number too large to train on, in row 7", "Mend"),
+    ("x: inputs,", "x: holed,", 4, "NaN, or a missing value, in row 7", "Mend"),
     ("y: labels}", "y: inputs}", 4, "class labels are whole numbers", "task: regression"),
     ("y: labels2", "y: unseen", 5, "class 9 in row 3", "add some to `train`"),
     ("x: inputs2", "x: wide", 5, "rows of shape (4,)", "Every split needs the same"),
@@ -55,8 +55,15 @@ MISTAKES = [
     ("adam", "addam", 11, "'addam' is not known", "Did you mean 'adam'"),
     ("seeds: 2", "seed: 2", 15, "unknown key", "Did you mean 'seeds'"),
     ("seeds: 2", "seeds: 1000000000", 15, "2,000,000,000 runs", "Ask for fewer"),
+    ("lr: 1e-3", "loss: mse", 12, "no loss for classes", "cross_entropy"),
+    ("lr: 1e-3", "schedule: cosin", 12, "not known", "Did you mean 'cosine'"),
+    ("- relu", "- conv2d: 4", 8, "(channels, height, width), but gets (4,)", "reshape"),
+    ("- relu", "- reshape: [3, -1]", 8, "don't make (3, -1)", "batch axis"),
+    ("- relu", "- residual: [linear: 5]", 8, "can't be added", "size that it began with"),
+    ("- relu", "- embedding: 5", 8, "must be the first layer", "whole numbers"),
+    ("seeds: 2", "keep_weights: some", 15, "found 'some'", "integer"),
     ("seeds: 2", "version: 2", 15, "reads version 1", "Upgrade"),
-    ("name: s", "name: ../s", 1, "can't name a sweep", "letters, digits"),
+    ("name: s", "name: ../s", 1, "can't be a name", "letters, digits"),
 ]
 
 

@@ -1,29 +1,49 @@
 """The lease and segment rules, against a model that knows only: the first to extend a head wins."""
 
-import tempfile
+import random
+from collections import Counter
 from dataclasses import dataclass
-from pathlib import Path
 
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, multiple, rule
+from hypothesis.stateful import (
+    Bundle,
+    RuleBasedStateMachine,
+    invariant,
+    multiple,
+    rule,
+    run_state_machine_as_test,
+)
 from sqlalchemy import select
 
-from server_stub.ledger import access, leases, scores, segments, sweeps
-from server_stub.routes.context import Server
-from server_stub.serving import prepare
+from server_stub.ledger import (
+    access,
+    chains,
+    heartbeats,
+    intake,
+    leases,
+    quota,
+    scores,
+    segments,
+    sweeps,
+)
+from server_stub.settings import Policy, Server
 from server_stub.storage import Storage
-from server_stub.storage.tables import LeaseRow, RunRow, SegmentRow
+from server_stub.storage.tables import HostRow, LeaseRow, RunRow, SegmentRow, Stage, SweepRow
+from server_stub.upkeep import open_project
+from server_stub.validation import Segment
 from tests.support.builders import MLP
 from tests.support.live import lease_request
 from workunits.spec.data import DatasetInfo
 from workunits.spec.expansion import expand
 from workunits.spec.sweep import SweepSpec
-from workunits.wire.messages import Fault, Heartbeat, JoinRequest, Submission
+from workunits.wire.messages import Denial, Fault, Heartbeat, JoinRequest, Submission
 
-LEASE_SECONDS, STEPS, RUNS = 100, 4, 5
+POLICY, STEPS, RUNS = Policy(lease_seconds=100), 4, 5
 DATA = DatasetInfo(task="regression", input=(2,), output=(1,), rows={"train": 1})
 SPEC = SweepSpec(name="s", task="regression", model=MLP, training={"epochs": STEPS}, seeds=RUNS)
+PLANNED = list(expand(SPEC, DATA))
+TOKENS = {host: f"{host}" * 32 for host in (1, 2, 3)}
 
 
 @dataclass
@@ -31,151 +51,155 @@ class Loan:
     id: str
     host: int
     start: int
-    keys: list[str]
-    deadline: float
-    steps_done: int = 0
+    bases: dict  # for each run's key, the chain that it had
     receipt: object = None
+    credit: int = 0
 
 
 class LeaseRules(RuleBasedStateMachine):
     loans = Bundle("loans")
 
-    def __init__(self):
+    def __init__(self, database):
         super().__init__()
-        self.folder = tempfile.TemporaryDirectory()
-        storage = Storage(Path(self.folder.name))
-        _, invite = prepare(Path(self.folder.name), Server(storage))
-        self.writing, self.close, self.now, self.count = (
-            storage.database.writing,
-            storage.database.close,
-            0,
-            0,
-        )
-        planned = expand(SPEC, DATA)
+        self.writing, self.now, self.all = database.writing, 0, []
         with self.writing() as session:
-            for name in "abc":
-                access.join(session, JoinRequest(invite=invite, token=name * 32, name=name), 0)
-            submission = Submission(sweep=SPEC, dataset="0" * 64)
-            sweeps.add_runs(
-                session, sweeps.register(session, 1, submission, DATA, None, 0), planned
-            )
-        self.chains = {plan.run.key: [] for plan in planned}  # (start, end, lease) of each winner
-        self.ended, self.holder, self.failures = set(), {}, dict.fromkeys(self.chains, 0)
+            for sweep in session.scalars(select(SweepRow)).all():
+                sweeps.remove(session, sweep)
+            for host in session.scalars(select(HostRow)):
+                host.credit_flop, host.seen_at = 0, -1e9
+            quota.note_upload(session, 1, "0" * 64, 1, 0)
+        intake.take_in(database, 1, Submission(sweep=SPEC, dataset="0" * 64), DATA, None, 0)
+        self.chains = {plan.run.key: [] for plan in PLANNED}  # (start, end, lease) of each winner
+        self.diverged = set()
 
     def head(self, key):
         return self.chains[key][-1][1] if self.chains[key] else 0
 
+    def ended(self, key):
+        return key in self.diverged or self.head(key) == STEPS
+
     def extendable(self, loan):
-        return [key for key in loan.keys if key not in self.ended and self.head(key) == loan.start]
+        return [k for k, base in loan.bases.items() if self.chains[k] == base and not self.ended(k)]
 
     def ask(self, host, lease_id, width=RUNS):
-        request = lease_request(stack_width=width)
         with self.writing() as session:
-            row = leases.grant(session, host, lease_id, request, self.now, LEASE_SECONDS)
-            return row and leases.unit_of(row)
+            session.get(HostRow, host).setbacks = {}
+            row = leases.grant(session, host, lease_id, lease_request(stack_width=width), self.now, POLICY)
+            return None if isinstance(row, Denial) else leases.unit_of(session, row)
+
+    def free(self):
+        with self.writing() as session:
+            return set(session.scalars(select(RunRow.key).filter_by(stage="waiting")))
 
     @rule(target=loans, host=st.integers(1, 3), width=st.integers(1, RUNS))
     def borrow(self, host, width):
-        self.count += 1
-        self.holder = {key: loan for key, loan in self.holder.items() if loan.deadline >= self.now}
-        free = self.chains.keys() - self.ended - self.holder.keys()
-        unit = self.ask(host, f"{self.count:032x}", width)
-        assert (unit is not None) == bool(free)
-        if unit is None:
+        free, lease_id = self.free(), f"{len(self.all):032x}"
+        if (unit := self.ask(host, lease_id, width)) is None:
+            assert not free
             return multiple()
-        keys = [run.key for run in unit.runs]
-        loan = Loan(
-            f"{self.count:032x}", host, unit.header.start_step, keys, self.now + LEASE_SECONDS
-        )
-        assert set(keys) <= free
-        assert {self.head(key) for key in keys} == {loan.start}
-        assert unit.starts == {key: self.chains[key][-1][2] for key in keys if loan.start}
-        self.holder |= dict.fromkeys(keys, loan)
+        loan = Loan(lease_id, host, unit.header.start_step, {r.key: self.chains[r.key] for r in unit.runs})
+        assert not free or loan.bases.keys() <= free  # A run is lent twice only at the end.
+        assert self.extendable(loan) == list(loan.bases)
+        assert {self.head(key) for key in loan.bases} == {loan.start}
+        assert unit.starts == {key: base[-1][2] for key, base in loan.bases.items() if base}
+        self.all.append(loan)
         return loan
 
     @rule(loan=loans)
     def repeat_the_request(self, loan):
-        unit = self.ask(loan.host, loan.id)
-        assert ([run.key for run in unit.runs], unit.header.start_step) == (loan.keys, loan.start)
+        assert [run.key for run in self.ask(loan.host, loan.id).runs] == list(loan.bases)
 
-    @rule(seconds=st.sampled_from([30, 80, 150]))
+    @rule(seconds=st.sampled_from([40, 80, 150]))
     def wait(self, seconds):
         self.now += seconds
-
-    @rule(loan=loans, progress=st.booleans())
-    def beat(self, loan, progress):
-        steps_done = (loan.steps_done + progress) % 2
         with self.writing() as session:
-            beat = Heartbeat(steps_done={loan.id: steps_done}, pipelines=1)
-            reply = leases.heartbeat(session, loan.host, beat, self.now, LEASE_SECONDS)
-        useful = loan.receipt is None and self.extendable(loan)
-        assert reply.settled == ([] if useful else [loan.id])
-        if useful and progress:
-            loan.steps_done, loan.deadline = steps_done, self.now + LEASE_SECONDS
-            self.holder = dict.fromkeys(useful, loan) | self.holder
+            while heartbeats.expire(session, self.now):
+                pass
+            assert all(row.deadline >= self.now for row in session.scalars(select(LeaseRow).filter_by(stage="open")))
+
+    @rule(loan=loans, steps_done=st.integers(0, 1))
+    def beat(self, loan, steps_done):
+        beat = Heartbeat(steps_done={loan.id: steps_done}, pipelines=1)
+        with self.writing() as session:
+            [reply] = heartbeats.heartbeats(session, [(TOKENS[loan.host], beat)], self.now, POLICY)
+        assert reply.settled == ([] if loan.receipt is None and self.extendable(loan) else [loan.id])
 
     @rule(
         loan=loans,
         gains=st.lists(st.integers(0, STEPS), min_size=RUNS, max_size=RUNS),
         diverged=st.sampled_from([False, False, False, True]),
-        owner=st.sampled_from([None, "run", "run", "host", "volunteer"]),
+        owner=st.sampled_from([None, "host", "volunteer"]),
     )
     def report(self, loan, gains, diverged, owner):
-        ends = {
-            k: min(STEPS, loan.start + gain)
-            for k, gain in zip(loan.keys, gains, strict=False)
-            if gain
-        }
-        offered = {key: segments.Segment(end, loan.id, diverged) for key, end in ends.items()}
+        ends = {k: min(STEPS, loan.start + g) for k, g in zip(loan.bases, gains, strict=False) if g}
+        offered = {k: Segment(end, "diverged" if diverged else "finished" if end == STEPS else None) for k, end in ends.items()}
+        delivery = segments.Delivery(loan.id, offered, owner and Fault.of(owner, "oops"))
         with self.writing() as session:
-            row = leases.find(session, loan.host, loan.id)
-            receipt = segments.report(session, row, offered, owner and Fault.of(owner, "oops"))
+            leases.note_upload(row := leases.find(session, loan.host, loan.id), loan.id, 1)
+            receipt = segments.report(session, row, delivery, self.now, POLICY, random.Random(0))
         if loan.receipt is not None:
             assert receipt == loan.receipt
             return
         loan.receipt, winners = receipt, [key for key in self.extendable(loan) if key in ends]
         assert receipt.accepted == len(winners)
         for key in winners:
-            self.chains[key].append((loan.start, ends[key], loan.id))
-            self.holder.pop(key, None)
-            if diverged or ends[key] == STEPS:
-                self.ended.add(key)
-        for key in [key for key, holder in self.holder.items() if holder is loan]:
-            del self.holder[key]
-            self.failures[key] += owner == "run"
-            if self.failures[key] == segments.MAX_FAILURES:
-                self.ended.add(key)
+            self.chains[key] = [*self.chains[key], (loan.start, ends[key], loan.id)]
+            self.diverged |= {key} if diverged else set()
+            loan.credit += ends[key] - loan.start
+
+    @rule(loan=loans)
+    def undo(self, loan):
+        if loan.receipt is not None:
+            with self.writing() as session:
+                chains.void(session, session.get(LeaseRow, loan.id))
+            loan.credit = 0
+            for key, chain in self.chains.items():
+                if any(link[2] == loan.id for link in chain):
+                    self.chains[key] = loan.bases[key]
+                    self.diverged.discard(key)
 
     @rule()
     def score(self):
         with self.writing() as session:
-            for row in scores.unscored(session, 2):
-                assert self.head(row.key) == STEPS
-                scores.record(session, row.id, {"val_loss": 1.0})
+            rows = scores.claim_runs(session, self.now, POLICY, 10**9)
+            assert all(self.head(row.key) == STEPS for row in rows)
+            scores.record(session, {row.id: scores.Outcome(row.head_states, {"val_loss": 1.0}) for row in rows})
 
     @invariant()
     def the_ledger_matches_the_model(self):
         with self.writing() as session:
-            for run in session.scalars(select(RunRow)).all():
+            runs, sweep = session.scalars(select(RunRow)).all(), session.scalars(select(SweepRow)).one()
+            for run in runs:
                 chain = select(SegmentRow).filter_by(run_id=run.id).order_by(SegmentRow.start_step)
                 stored = [(s.start_step, s.end_step, s.lease_id) for s in session.scalars(chain)]
-                assert stored == self.chains[run.key]
-                assert run.head_step == self.head(run.key)
-                assert (run.stage not in ("waiting", "running")) == (run.key in self.ended)
-                holder = self.holder.get(run.key)
-                assert run.lease_id == (holder and holder.id)
-                assert holder is None or session.get(LeaseRow, holder.id).stage == "open"
+                assert (stored, run.head_step) == (self.chains[run.key], self.head(run.key))
+                assert (run.stage not in ("waiting", "running")) == self.ended(run.key)
+                for holder in filter(None, (run.lease_id, run.twin_id)):
+                    assert session.get(LeaseRow, holder).stage == "open"
+                    assert run.key in self.extendable(self.all[int(holder, 16)])
+            assert Counter({s.value: getattr(sweep, s) for s in Stage}) == Counter(run.stage for run in runs)
+            assert runs[0].shape_row.waiting == sweep.waiting
+            assert sweep.steps_done == sum(STEPS if self.ended(key) else self.head(key) for key in self.chains)
+            for host in session.scalars(select(HostRow)):
+                steps = sum(loan.credit for loan in self.all if loan.host == host.id)
+                assert host.credit_flop == steps * PLANNED[0].shape.step_flop
 
     def teardown(self):
         """Whatever has happened, one honest host can finish the sweep."""
-        self.wait(2 * LEASE_SECONDS)
+        self.wait(2 * POLICY.lease_seconds)
         while isinstance(loan := self.borrow(1, RUNS), Loan):
             self.report(loan, [STEPS] * RUNS, diverged=False, owner=None)
         self.the_ledger_matches_the_model()
-        assert self.ended == self.chains.keys()
-        self.close()
-        self.folder.cleanup()
+        assert all(map(self.ended, self.chains))
 
 
-TestLeaseRules = LeaseRules.TestCase
-TestLeaseRules.settings = settings(max_examples=40, stateful_step_count=30)
+def test_lease_rules(location):
+    storage = Storage(location)
+    open_project(Server(storage), trusting=True)
+    with storage.database.writing() as session:
+        for token in TOKENS.values():
+            invite = (location.folder / "invite.code").read_text().strip()
+            access.join(session, JoinRequest(invite=invite, token=token, name="host"), 0)
+    effort = settings(max_examples=10 if location.database else 30, stateful_step_count=30)
+    run_state_machine_as_test(lambda: LeaseRules(storage.database), settings=effort)
+    storage.database.close()

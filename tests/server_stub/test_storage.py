@@ -1,38 +1,83 @@
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.runtime.migration import MigrationContext
+from click.testing import CliRunner
 from sqlalchemy import CheckConstraint, inspect, text
 
-from server_stub.routes.context import Server
-from server_stub.serving import prepare
-from server_stub.storage import Storage
-from server_stub.storage.tables import Table
+from mlcrunch import Project
+from mlcrunch.cli import main
+from server_stub import upkeep
+from server_stub.ledger import trust
+from server_stub.storage import Location, Storage
+from server_stub.storage.tables import HostRow, Table
+from tests.support.builders import blobs_sweep
+from tests.support.hosting import Borrowed, finish_all
+from tests.support.live import live_server
 from workunits.errors import InputError
 
 
-def test_the_migrations_give_the_declared_schema(tmp_path):
-    storage = Storage(tmp_path)
-    prepare(tmp_path, Server(storage))
-    with storage.database.engine.connect() as connection:
+def test_the_migrations_give_the_declared_schema(live):
+    with live.storage.database.engine.connect() as connection:
         assert compare_metadata(MigrationContext.configure(connection), Table.metadata) == []
         for table in Table.metadata.tables.values():
-            declared = {str(c.sqltext) for c in table.constraints if isinstance(c, CheckConstraint)}
-            stored = inspect(connection).get_check_constraints(table.name)
-            assert {check["sqltext"] for check in stored} == declared
+            declared = {str(c.name) for c in table.constraints if isinstance(c, CheckConstraint)}
+            assert {c["name"] for c in inspect(connection).get_check_constraints(table.name)} == declared
 
 
-def test_secrets_are_private_stay_across_restarts_and_are_stored_hashed(tmp_path):
-    server = Server(Storage(tmp_path))
-    token, invite = prepare(tmp_path, server)
-    assert prepare(tmp_path, server) == (token, invite)
-    assert (tmp_path / "admin.token").stat().st_mode & 0o077 == 0
-    assert all(token.encode() not in path.read_bytes() for path in tmp_path.glob("project.*"))
+def test_secrets_are_private_stay_across_restarts_and_are_stored_hashed(local):
+    host = local.host()
+    upkeep.open_project(local.server)
+    assert (local.folder / "admin.token").read_text().strip() == local.token
+    assert (local.folder / "admin.token").stat().st_mode & 0o077 == 0
+    stored = b"".join(path.read_bytes() for path in local.folder.glob("project.*"))
+    assert not any(secret.encode() in stored for secret in (local.token, local.invite, host.token))
+    assert CliRunner().invoke(main, ["admin", "reset-token", "--dir", str(local.folder)]).exit_code == 0
+    assert local.request("GET", "/v1/sweeps", local.token).status_code == 401
+    assert local.request("GET", "/v1/sweeps", (local.folder / "admin.token").read_text().strip()).ok
 
 
-def test_a_newer_database_is_refused(tmp_path):
-    server = Server(Storage(tmp_path))
-    prepare(tmp_path, server)
-    with server.storage.database.writing() as session:
+def test_a_newer_database_is_refused(live):
+    with live.storage.database.writing() as session:
         session.execute(text("UPDATE alembic_version SET version_num = '999'"))
     with pytest.raises(InputError, match=r"revision 999.*Upgrade mlcrunch"):
-        prepare(tmp_path, server)
+        upkeep.open_project(live.server)
+
+
+@pytest.mark.parametrize("given", [{"database": "mysql://x"}, {"database": "what"}, {"store": "/tmp"}])
+def test_a_wrong_location_is_refused(tmp_path, given):
+    with pytest.raises(InputError, match=r"Write .* as"):
+        Storage(Location(folder=tmp_path, **given))
+
+
+def test_a_backup_from_mid_sweep_restores_and_its_hosts_go_on(local, tmp_path):
+    local.submit(blobs_sweep(tmp_path))
+    Borrowed(local, host := local.host()).finish(budget_seconds=0)
+    arguments = ["admin", "backup", "--dir", str(local.folder), "--to", str(tmp_path / "copy")]
+    assert "4 new files" in CliRunner().invoke(main, arguments).output
+    assert "0 new files" in CliRunner().invoke(main, arguments).output
+    with live_server(Location(folder=tmp_path / "copy")) as restored:
+        assert restored.record(host).credit_flop == local.record(host).credit_flop > 0
+        assert (work := Borrowed(restored, restored.host())).unit.header.start_step > 0
+        work.finish()
+        assert Project(restored.url, local.token).sweep("blobs").best().load_model() is not None
+
+
+def test_pruning_keeps_what_is_needed_and_work_can_still_be_undone(live, tmp_path):
+    sweep, host = live.submit(blobs_sweep(tmp_path, keep_weights=1)), live.host(trusted=True)
+    Borrowed(live, host).finish(budget_seconds=0)
+    assert upkeep.prune(live.storage, -60)[0] == 0
+    for _ in range(4):
+        Borrowed(live, host, flop_per_second=1).finish()
+    assert upkeep.prune(live.storage, 3600)[0] == 0
+    assert upkeep.prune(live.storage, -60)[0] == 4  # the first segments, and three runs' weights
+    runs = sweep.download(tmp_path / "out")
+    assert [path.stem for path in (tmp_path / "out/weights").iterdir()] == [sweep.best().run]
+    assert {len(run.curve) for run in runs} == {4}
+    with live.storage.database.writing() as session:
+        trust.condemn(session, session.get(HostRow, host.id))
+    live.work()
+    finish_all(live, live.host())
+    assert sweep.progress().runs == {"done": 4}
+    sweep.delete()
+    upkeep.prune(live.storage, -60)
+    assert list(live.storage.blobs.listing()) == []

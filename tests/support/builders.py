@@ -13,8 +13,8 @@ from workunits.formats.state import starting_state
 from workunits.formats.unit import Unit, UnitHeader
 from workunits.spec.data import DatasetInfo
 from workunits.spec.layers import parse_layer
-from workunits.spec.shape import USUAL_LOSS, Run, Shape
 from workunits.spec.network import Network
+from workunits.spec.shape import USUAL_LOSS, Run, Shape
 from workunits.training.cohort import batch_order
 from workunits.training.method import Method
 

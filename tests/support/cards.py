@@ -19,10 +19,14 @@ class Cards:
 
     def set(self, card, **readings):
         for name, value in readings.items():
-            (self.folder / f"{card}.{name}").write_bytes(value if isinstance(value, bytes) else str(value).encode())
+            (self.folder / f"{card}.{name}").write_bytes(
+                value if isinstance(value, bytes) else str(value).encode()
+            )
 
     def plug_in(self, count):
         self.set(0, count=count)
         for card in range(count):
             usual = {"capability": "8 6", "megabytes": "12000 11000", "temperature": 55}
-            self.set(card, uuid=f"GPU-{card}{card}aa", name="Test card", milliwatts=120_500, **usual)
+            self.set(
+                card, uuid=f"GPU-{card}{card}aa", name="Test card", milliwatts=120_500, **usual
+            )

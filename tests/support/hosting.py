@@ -20,15 +20,23 @@ class Borrowed:
         (self.folder / "unit").write_bytes(host.fetch(f"/v1/leases/{self.id}/unit"))
         self.unit = read_unit(self.folder / "unit")
         self.shape, blobs = self.unit.header.shape, {}
-        for sha256, size in {self.grant.dataset: self.grant.dataset_bytes, **self.grant.starts}.items():
+        for sha256, size in {
+            self.grant.dataset: self.grant.dataset_bytes,
+            **self.grant.starts,
+        }.items():
             host.download(sha256, blobs.setdefault(sha256, self.folder / sha256), size)
-        self.dataset, self.starts = inputs.load_dataset(self.unit, blobs), inputs.load_starts(self.unit, blobs)
+        self.dataset, self.starts = (
+            inputs.load_dataset(self.unit, blobs),
+            inputs.load_starts(self.unit, blobs),
+        )
 
     def __bool__(self):
         return self.grant is not None
 
     def train(self, engine="fused", **options):
-        Trainer(self.unit, self.dataset, self.starts, self.folder / "states", method(engine)).train(**options)
+        Trainer(self.unit, self.dataset, self.starts, self.folder / "states", method(engine)).train(
+            **options
+        )
         return read_states(self.folder / "states")
 
     def upload(self, states):

@@ -55,7 +55,9 @@ class LiveServer:
         request = JoinRequest(invite=self.invite, token=token, name=name)
         host.id, host.token = host.call("POST", "/v1/hosts", Joined, request).host, token
         if changes:
-            self.admin.call("PATCH", f"/v1/admin/hosts/{host.id}", admin.Host, admin.HostChange(**changes))
+            self.admin.call(
+                "PATCH", f"/v1/admin/hosts/{host.id}", admin.Host, admin.HostChange(**changes)
+            )
         return host
 
     def researcher(self, name, **changes):
@@ -72,7 +74,9 @@ class LiveServer:
                 for path in filter(None, (prepared.data.dataset, prepared.data.test_dataset)):
                     names.append(blobs.put(path.read_bytes()))
                     quota.note_upload(session, owner, names[-1], path.stat().st_size, self.now)
-            given = Submission(sweep=prepared.spec, **dict(zip(("dataset", "test_dataset"), names, strict=False)))
+            given = Submission(
+                sweep=prepared.spec, **dict(zip(("dataset", "test_dataset"), names, strict=False))
+            )
             test = prepared.data.test_dataset and read_info(prepared.data.test_dataset)
             intake.take_in(database, owner, given, prepared.data.info, test, self.now)
         return Project(self.url, token or self.token).sweep(prepared.spec.name)
@@ -89,7 +93,9 @@ class LiveServer:
         return host.call("POST", "/v1/heartbeat", HeartbeatReply, beat)
 
     def request(self, method, path, token=None, **options):
-        headers = options.pop("headers", {}) | ({"Authorization": f"Bearer {token}"} if token else {})
+        headers = options.pop("headers", {}) | (
+            {"Authorization": f"Bearer {token}"} if token else {}
+        )
         with requests.Session() as session:
             session.trust_env = False
             return session.request(method, self.url + path, headers=headers, timeout=60, **options)

@@ -26,7 +26,9 @@ class Host(Simulation):
         state = self.state
         assert state.pipelines.keys() == self.processes.keys()
         busy = [pipeline.unit.lease for pipeline in state.pipelines.values() if pipeline.unit]
-        assert sorted(busy) == sorted(u.lease for u in state.units.values() if u.stage == UnitStage.TRAINING)
+        assert sorted(busy) == sorted(
+            u.lease for u in state.units.values() if u.stage == UnitStage.TRAINING
+        )
         reported = [lease for lease, _ in self.reports]
         assert len(set(reported)) == len(reported)
         assert len(state.units) + len(reported) == len(self.leases)  # None is ever lost.

@@ -40,8 +40,14 @@ def test_fused_passes_a_real_trial():
         ("import time; time.sleep(999)", "hung"),
     ],
 )
-def test_a_wrong_crashing_or_hanging_engine_fails_its_trial(tmp_path, monkeypatch, sabotage, problem):
-    code = sabotage if "import" in sabotage else f"from workunits.engines.stacked import optimizer; {sabotage}"
+def test_a_wrong_crashing_or_hanging_engine_fails_its_trial(
+    tmp_path, monkeypatch, sabotage, problem
+):
+    code = (
+        sabotage
+        if "import" in sabotage
+        else f"from workunits.engines.stacked import optimizer; {sabotage}"
+    )
     (tmp_path / "sitecustomize.py").write_text(textwrap.dedent(code))
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     if problem == "hung":
@@ -80,7 +86,10 @@ def test_a_cards_aids_fall_back_one_at_a_time(held):
 def test_a_forced_engine_needs_no_trial_and_gives_way_where_it_cant_train(held):
     held.verdicts = {"stacked": Verdict(speedup=2)}
     assert (choose(make_shape(), forced="fused").engine, held) == ("fused", [])
-    assert choose(make_shape([{"conv1d": 2}, "flatten", HEAD], (2, 5)), forced="fused").engine == "stacked"
+    assert (
+        choose(make_shape([{"conv1d": 2}, "flatten", HEAD], (2, 5)), forced="fused").engine
+        == "stacked"
+    )
 
 
 def test_no_training_setting_pushes_a_run_off_fused():

@@ -12,7 +12,10 @@ from workunits.engines.criterion import Criterion
 from workunits.training import choice
 from workunits.training.verdicts import hold_trial
 
-needs_a_card = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+needs_a_card = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+]
 
 
 def on_a_card(test):
@@ -78,4 +81,6 @@ def test_every_method_on_a_card_agrees_with_the_cpu_and_repeats_itself(name):
 @on_a_card
 def test_graphs_pass_their_trial():
     shape = make_shape()
-    assert hold_trial(choice.trial_of(shape, next(choice.candidates(shape, "cuda")))).problem is None
+    assert (
+        hold_trial(choice.trial_of(shape, next(choice.candidates(shape, "cuda")))).problem is None
+    )

@@ -3,12 +3,20 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.builders import MLP, distance, fresh_stack, make_rows, make_runs, make_shape, orders
+from tests.support.builders import (
+    MLP,
+    distance,
+    fresh_stack,
+    make_rows,
+    make_runs,
+    make_shape,
+    orders,
+)
 from workunits.formats.state import starting_state
+from workunits.spec.schedule import Schedule
 from workunits.spec.shape import Run
 from workunits.training.agreement import drift
 from workunits.training.scoring import score
-from workunits.spec.schedule import Schedule
 
 HEAD = {"linear": "output"}
 ACTIVATIONS = ["relu", "leaky_relu", "elu", "gelu", "silu", "sigmoid", "tanh"]
@@ -19,10 +27,34 @@ MODELS = {
     "dropout": ([{"dropout": 0.2}, {"linear": 9}, "tanh", {"dropout": 0.5}, HEAD], (5,)),
     "gru": ([{"gru": {"size": 4, "layers": 2}}, {"dropout": 0.1}, HEAD], (6, 5)),
     "lstm": ([{"linear": 3}, {"lstm": {"size": 4, "layers": 2}}, "last", HEAD], (6, 5)),
-    "cnn": ([CONV, "batchnorm", "relu", {"maxpool2d": 2}, {"dropout": 0.2}, "flatten", HEAD], (2, 6, 7)),
-    "signal": ([{"conv1d": {"channels": 4, "stride": 2}}, {"avgpool1d": 2}, "transpose", "layernorm", "mean", HEAD], (3, 14)),
-    "residual": ([{"reshape": [3, 2, -1]}, {"residual": [CONV, "tanh", {"dropout": 0.3}]}, "global_avgpool", HEAD], (18,)),
-    "transformer": ([{"embedding": 4}, "positional", {"transformer": {"heads": 2, "feedforward": 5}}, HEAD], (6,)),
+    "cnn": (
+        [CONV, "batchnorm", "relu", {"maxpool2d": 2}, {"dropout": 0.2}, "flatten", HEAD],
+        (2, 6, 7),
+    ),
+    "signal": (
+        [
+            {"conv1d": {"channels": 4, "stride": 2}},
+            {"avgpool1d": 2},
+            "transpose",
+            "layernorm",
+            "mean",
+            HEAD,
+        ],
+        (3, 14),
+    ),
+    "residual": (
+        [
+            {"reshape": [3, 2, -1]},
+            {"residual": [CONV, "tanh", {"dropout": 0.3}]},
+            "global_avgpool",
+            HEAD,
+        ],
+        (18,),
+    ),
+    "transformer": (
+        [{"embedding": 4}, "positional", {"transformer": {"heads": 2, "feedforward": 5}}, HEAD],
+        (6,),
+    ),
 }
 OPTIMIZERS = [
     {"optimizer": "sgd"},
@@ -137,7 +169,12 @@ def test_starting_weights_have_pytorchs_distributions():
 @pytest.mark.parametrize("engine", ["reference", "stacked", "fused"])
 @pytest.mark.parametrize(
     ("loss", "stock"),
-    [("mse", nn.MSELoss), ("l1", nn.L1Loss), ("huber", nn.HuberLoss), ("binary", nn.BCEWithLogitsLoss)],
+    [
+        ("mse", nn.MSELoss),
+        ("l1", nn.L1Loss),
+        ("huber", nn.HuberLoss),
+        ("binary", nn.BCEWithLogitsLoss),
+    ],
 )
 def test_losses_clipping_and_a_schedule_are_pytorchs(engine, loss, stock):
     """With some targets missing, and the reported loss in raw units."""
@@ -146,7 +183,9 @@ def test_losses_clipping_and_a_schedule_are_pytorchs(engine, loss, stock):
     shape = make_shape(loss=loss, target_scale=scale, **settings)
     run, rows = Run.of(shape, 0, lr=0.5), make_rows(shape, missing=0.3)
     plain = nn.Sequential(nn.Linear(5, 7), nn.ReLU(), nn.Linear(7, 3))
-    nn.utils.vector_to_parameters(torch.tensor(starting_state(shape, 0).weights), plain.parameters())
+    nn.utils.vector_to_parameters(
+        torch.tensor(starting_state(shape, 0).weights), plain.parameters()
+    )
     optimizer = torch.optim.SGD(plain.parameters(), lr=0.5)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, shape.steps)
 
@@ -179,12 +218,17 @@ def test_schedules():
 
 def test_the_transformer_is_pytorchs_own():
     shape = make_shape([{"transformer": {"heads": 2, "feedforward": 5, "dropout": 0}}], (6, 4))
-    stock, weights = nn.TransformerEncoderLayer(4, 2, 5, 0.0, batch_first=True), starting_state(shape, 0).weights
+    stock, weights = (
+        nn.TransformerEncoderLayer(4, 2, 5, 0.0, batch_first=True),
+        starting_state(shape, 0).weights,
+    )
     named = shape.network.tensors.items()
     stock.load_state_dict({n[2:]: torch.tensor(weights[at]).view(t.dims) for n, (t, at) in named})
     x = make_rows(shape).x
     expected = stock(torch.tensor(x)).detach().numpy()
-    assert distance(fresh_stack("stacked", shape, make_runs(shape, 1)).predict(x)[0], expected) < 1e-5
+    assert (
+        distance(fresh_stack("stacked", shape, make_runs(shape, 1)).predict(x)[0], expected) < 1e-5
+    )
 
 
 def test_an_embedding_starts_normal():

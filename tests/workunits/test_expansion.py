@@ -89,7 +89,9 @@ def test_random_numbers_are_even_and_streams_are_unrelated():
 
 
 def test_a_shuffle_in_parts_is_one_even_shuffle():
-    whole = np.concatenate([randomness.permutation_part(5, 70_001, at, at + 999) for at in range(0, 70_001, 999)])
+    whole = np.concatenate(
+        [randomness.permutation_part(5, 70_001, at, at + 999) for at in range(0, 70_001, 999)]
+    )
     assert np.array_equal(np.sort(whole), np.arange(70_001))
     assert abs(np.corrcoef(whole, np.arange(70_001))[0, 1]) < 0.02
     assert abs(np.corrcoef(whole[1:], whole[:-1])[0, 1]) < 0.02

@@ -25,7 +25,11 @@ RECURRENT = st.builds(
     SIZES,
     st.integers(1, 2),
 )
-LOSSES = [("classification", "cross_entropy"), ("classification", "binary"), ("multilabel", "binary")]
+LOSSES = [
+    ("classification", "cross_entropy"),
+    ("classification", "binary"),
+    ("multilabel", "binary"),
+]
 LOSSES += [("regression", loss) for loss in ("mse", "l1", "huber")]
 
 
@@ -35,11 +39,16 @@ def shapes(draw):
     model = draw(st.lists(st.one_of(PLAIN, RECURRENT) if steps else PLAIN, max_size=4))
     if steps and draw(st.booleans()):
         model += ["last", *draw(st.lists(PLAIN, max_size=2))]
-    (task, loss), batch = draw(st.sampled_from(LOSSES)), draw(st.sampled_from([1, 5, 16, 32, 37, 70]))
+    (task, loss), batch = (
+        draw(st.sampled_from(LOSSES)),
+        draw(st.sampled_from([1, 5, 16, 32, 37, 70])),
+    )
     outputs = draw(SIZES) + (loss == "cross_entropy")
     dims = (steps, draw(SIZES)) if steps else (draw(SIZES),)
     sizes = {"batch_size": batch, "rows": batch + draw(st.integers(1, batch))}
-    return make_shape([*model, HEAD], dims, outputs, task=task, loss=loss, optimizer="sgd", momentum=0.5, **sizes)
+    return make_shape(
+        [*model, HEAD], dims, outputs, task=task, loss=loss, optimizer="sgd", momentum=0.5, **sizes
+    )
 
 
 def outcomes(shape, rows, lr):
@@ -59,7 +68,9 @@ def test_loss_and_gradients_agree_with_reference(shape, missing):
         assert distance(actual, wanted) < 1e-4
     for _, span in shape.network.tensors.values():
         error = np.linalg.norm((ours[2] - expected[2])[0, 0, span])
-        assert error <= 1e-4 * np.linalg.norm(expected[2][0, 0, span]) + 1e-6 * np.linalg.norm(expected[2])
+        assert error <= 1e-4 * np.linalg.norm(expected[2][0, 0, span]) + 1e-6 * np.linalg.norm(
+            expected[2]
+        )
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam", "adamw"])
@@ -112,7 +123,9 @@ def test_processes_that_start_at_once_mend_a_damaged_cache(tmp_path):
 
     def start(**variables):
         command = [sys.executable, "-c", script]
-        return subprocess.Popen(command, env=os.environ | variables, cwd=ROOT, stdout=subprocess.PIPE)
+        return subprocess.Popen(
+            command, env=os.environ | variables, cwd=ROOT, stdout=subprocess.PIPE
+        )
 
     expected = start().communicate()[0]
     assert expected.endswith(b"False\n")

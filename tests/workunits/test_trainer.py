@@ -16,9 +16,9 @@ from workunits.formats import marks
 from workunits.formats.dataset import read_dataset, write_dataset
 from workunits.formats.state import check_state, encode_states, read_states
 from workunits.spec.shape import Run
+from workunits.training.proof import retrace
 from workunits.training.scoring import score
 from workunits.training.trainer import Trainer, start_of
-from workunits.training.proof import retrace
 
 ENGINES = ["reference", "stacked", "fused"]
 SHAPE = make_shape([{"linear": 6}, "relu", {"dropout": 0.3}, {"linear": "output"}])
@@ -33,7 +33,9 @@ def trainer(path, engine="stacked", width=2, unit=None, starts=None):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_resumption_is_exact_wherever_training_pauses(tmp_path, engine):
-    whole = Trainer(make_unit(SHAPE, RUNS, marked=True), DATASET, {}, tmp_path / "whole", method(engine, 2))
+    whole = Trainer(
+        make_unit(SHAPE, RUNS, marked=True), DATASET, {}, tmp_path / "whole", method(engine, 2)
+    )
     assert whole.train()
     pauses = 0
     while not trainer(tmp_path / "paused", engine).train(proceed=lambda _: False):
@@ -119,12 +121,18 @@ def test_patience_stops_a_run_and_keeps_its_best_epochs_weights(tmp_path, engine
     shape = make_shape([{"linear": 40}, "relu", {"linear": "output"}], patience=3, epochs=200)
     runs, dataset = [Run.of(shape, seed, 0.03) for seed in range(3)], make_dataset(shape)
     assert Trainer(make_unit(shape, runs), dataset, {}, tmp_path / "c", method(engine)).train()
-    for run, state in zip(runs, read_states(tmp_path / "c", [run.key for run in runs]).values(), strict=True):
+    for run, state in zip(
+        runs, read_states(tmp_path / "c", [run.key for run in runs]).values(), strict=True
+    ):
         check_state(state, shape)
         losses = state.val_losses(shape)
         assert len(losses) == losses.argmin() + 4 < 200
-        stack = method("reference").open(shape, [run], [dataclasses.replace(state, weights=state.result)])
-        assert score(stack, shape, dataset.splits["validation"]).loss == pytest.approx([losses.min()], 1e-4)
+        stack = method("reference").open(
+            shape, [run], [dataclasses.replace(state, weights=state.result)]
+        )
+        assert score(stack, shape, dataset.splits["validation"]).loss == pytest.approx(
+            [losses.min()], 1e-4
+        )
 
 
 def test_a_target_loss_stops_a_run_at_once(tmp_path):
@@ -135,7 +143,9 @@ def test_a_target_loss_stops_a_run_at_once(tmp_path):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_data_left_in_its_file_trains_to_the_same_bits(tmp_path, engine):
-    write_dataset(tmp_path / "d", DATASET.info, {split: [rows] for split, rows in DATASET.splits.items()})
+    write_dataset(
+        tmp_path / "d", DATASET.info, {split: [rows] for split, rows in DATASET.splits.items()}
+    )
     for name, dataset in (("a", DATASET), ("b", read_dataset(tmp_path / "d", resident_bytes=0))):
         Trainer(make_unit(SHAPE, RUNS), dataset, {}, tmp_path / name, method(engine)).train()
     assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()

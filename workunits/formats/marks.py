@@ -14,7 +14,9 @@ from workunits.spec.shape import MARK_STEPS, Shape
 
 
 def fingerprint(array: Floats) -> int:
-    return int.from_bytes(hashlib.sha256(np.ascontiguousarray(array, "<f4").reshape(-1).data).digest()[:8])
+    return int.from_bytes(
+        hashlib.sha256(np.ascontiguousarray(array, "<f4").reshape(-1).data).digest()[:8]
+    )
 
 
 def marks_until(shape: Shape, step: int) -> int:

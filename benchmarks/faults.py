@@ -1,0 +1,220 @@
+"""A real server and two real daemons, under a seeded stream of faults (Linux).
+
+    python -m benchmarks.faults [--faults N] [--seed N] [--database URL --restart COMMAND]
+
+Afterwards every run must be done once, credited once, and bit for bit an undisturbed run's.
+"""
+
+import random
+import resource
+import shlex
+import socket
+import subprocess
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+import psutil
+from sqlalchemy import func, select
+
+from benchmarks.programs import Programs, eventually, programs
+from benchmarks.proxy import FaultyProxy
+from mlcrunch import MlcrunchError, Project
+from server_stub.storage import Location, Storage
+from server_stub.storage.tables import HostRow, RunRow, SegmentRow, SweepRow
+from workunits.formats.dataset import read_dataset
+from workunits.formats.state import read_states
+from workunits.formats.unit import Unit, UnitHeader
+from workunits.processes import family_of
+from workunits.training.method import Method
+from workunits.training.trainer import Trainer
+
+HOSTS = ("a", "b")
+_PREFERENCES = "cpu: {max_cores: 1, pause_above_load: off}\ngpu: {enabled: no}\nrun_on_battery: yes"
+_GAP_SECONDS, _SPELL_SECONDS = 0.6, 1.5  # between faults, on average; and that one lasts
+_MORE_SEEDS = 4
+SWEEP = {
+    "name": "faults",
+    "task": "regression",
+    "data": {"train": {"latch": "xor", "sequences": 256, "length": 32}},
+    "model": [{"gru": 24}, {"dropout": 0.1}, {"linear": "output"}],
+    "training": {"lr": "$lr", "batch_size": 16, "epochs": 25},
+    "parameters": {"lr": {"values": [0.003, 0.01]}},
+}
+
+
+class Trial:
+    def __init__(self, owned: Programs, seed: int, database: str | None = None, restart: str | None = None) -> None:
+        self._owned, self._dice, self._seeds = owned, random.Random(seed), 0
+        self._location = Location(folder=owned.folder / "project", database=database)
+        self._seen: set[psutil.Process] = set()
+        self._spells: list[threading.Timer] = []
+        self.injected = Counter[str]()
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self._serving = ["--port", port, "--lease-seconds", 15, *(["--database", database] if database else [])]
+        (scratch := owned.folder / "tmp").mkdir()
+        owned.environment |= {"PYTHONPATH": str(Path(__file__).with_name("hurried")), "TMPDIR": str(scratch)}
+        self._processes = {"server": owned.serve(*self._serving)}
+        self._proxy, self._project = FaultyProxy(port), Project(owned.url, owned.token)
+        self._widen()
+        for host in HOSTS:
+            owned.run("join", self._proxy.url, "--invite", owned.invite, home=host)
+            (owned.home(host) / "app_config.yaml").write_text(_PREFERENCES)
+        self._revive()
+        eventually(lambda: self._project.sweep("faults").progress().runs.get("done"))
+        self.faults: dict[str, Callable[[], object]] = {
+            "killed server or daemon": lambda: self._some_root().kill(),
+            "killed pipeline or worker": lambda: self._some_child(*self._processes).kill(),
+            "frozen pipeline": lambda: self._some_child(*HOSTS).suspend(),
+            "full disk": self._fill_disk,
+            "truncated file": self._truncate,
+            "clock jump": self._move_clock,
+            **{name: self._arming(name) for name in ("dropped reply", "cut transfer", "corrupted transfer")},
+        }
+        if restart:
+            self.faults["database restart"] = lambda: subprocess.run(shlex.split(restart), check=True, capture_output=True)
+
+    def inject(self, count: int) -> None:
+        """Each kind in turn, shuffled. One that finds nothing to strike is tried again later."""
+        bag: list[str] = []
+        while self.injected.total() < count:
+            bag = bag or self._dice.sample(list(self.faults), len(self.faults))
+            name = bag.pop()
+            with suppress(IndexError, psutil.NoSuchProcess, FileNotFoundError):
+                self.faults[name]()
+                self.injected[name] += 1
+            time.sleep(self._dice.expovariate(1 / _GAP_SECONDS))
+            self._revive()
+            if not bag and self._running_low():
+                with suppress(MlcrunchError):
+                    self._widen()
+
+    def _widen(self) -> None:
+        self._seeds += _MORE_SEEDS
+        self._project.submit(SWEEP | {"seeds": self._seeds})
+
+    def _running_low(self) -> bool:
+        with suppress(MlcrunchError):
+            return self._project.sweep("faults").progress().unfinished < 2 * _MORE_SEEDS
+        return False
+
+    def _revive(self) -> None:
+        for name in ("server", *HOSTS):
+            if name not in self._processes or self._processes[name].poll() is not None:
+                command = ["run"] if name in HOSTS else ["serve", "--dir", self._location.folder, *self._serving]
+                self._processes[name] = self._owned.start(*command, home=name)
+            self._seen.update(family_of(self._processes[name].pid))
+
+    def _some_root(self) -> subprocess.Popen[bytes]:
+        return self._dice.choice(list(self._processes.values()))
+
+    def _some_child(self, *names: str) -> psutil.Process:
+        return self._dice.choice([p for name in names for p in family_of(self._processes[name].pid)[1:]])
+
+    def _arming(self, name: str) -> Callable[[], None]:
+        return lambda: self._proxy.armed.update([name])
+
+    def _fill_disk(self) -> None:
+        """For a while, no file of one side can grow."""
+        pid = self._some_root().pid
+
+        def limit(size: int) -> None:
+            for process in family_of(pid):
+                with suppress(OSError):
+                    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+        limit(100)
+        self._spells.append(threading.Timer(_SPELL_SECONDS, limit, [resource.RLIM_INFINITY]))
+        self._spells[-1].start()
+
+    def _truncate(self) -> None:
+        state = next(self._owned.home(self._dice.choice(HOSTS)).glob("hosts/*"))
+        patterns = ("units/*/checkpoint.*", "units/*/[!.]*", "datasets/*", "[ls]*.json")
+        with self._dice.choice(sorted(state.glob(self._dice.choice(patterns)))).open("r+b") as file:
+            file.truncate(file.seek(0, 2) // 2)
+
+    def _move_clock(self) -> None:
+        offset = self._dice.choice([0, 3600, -3600, 30 * 86_400, -30 * 86_400])
+        (self._owned.home(self._dice.choice(list(self._processes))) / "clock").write_text(str(offset))
+
+    def finish(self) -> list[str]:
+        """Let the sweep end, stop everything, and give all that is wrong."""
+        for spell in self._spells:
+            spell.join()
+
+        def ended() -> bool:
+            self._revive()
+            with suppress(MlcrunchError):
+                self._project.submit(SWEEP | {"seeds": self._seeds})  # One may have been cut short.
+                return True
+            return False
+
+        eventually(ended)
+        self._project.sweep("faults").wait(timeout=240)
+        eventually(lambda: not any(self._owned.folder.glob("?/hosts/*/units/*/[!.]*")))
+        for name in (*HOSTS, "server"):
+            self._seen.update(family_of(self._processes[name].pid))
+            self._processes[name].terminate()
+            self._processes[name].wait(60)
+        self._proxy.close()
+        self.fired = dict(self._proxy.done)
+        return [*self._check_ledger(), *self._check_leftovers()]
+
+    def _check_ledger(self) -> Iterator[str]:
+        storage = Storage(self._location)
+        with storage.database.reading() as session:
+            runs, hosts = session.scalars(select(RunRow)).all(), session.scalars(select(HostRow)).all()
+            shape, sweep = runs[0].shape_row.shape, session.scalars(select(SweepRow)).one()
+            lengths = select(SegmentRow.run_id, func.sum(SegmentRow.end_step - SegmentRow.start_step))
+            steps: dict[int, Any] = {row[0]: row[1] for row in session.execute(lengths.group_by(SegmentRow.run_id))}
+        self.runs = len(runs)
+        if (len(runs), sweep.done) != (2 * self._seeds,) * 2:
+            yield f"of {2 * self._seeds} runs, there are {len(runs)}, and {sweep.done} are done"
+        if sum(host.credit_flop for host in hosts) != len(runs) * shape.flop_until(shape.steps):
+            yield "the credit is not that of each run once"
+        yield from (f"host {host.id} is blamed" for host in hosts if host.strikes or host.blocked)
+        header = UnitHeader(shape=shape, dataset="", start_step=0, target_step=shape.steps)
+        dataset, calm = read_dataset(storage.blobs.path(sweep.dataset)), self._owned.folder / "calm"
+        Trainer(Unit(header, [run.run for run in runs], {}), dataset, {}, calm, Method(engine="fused")).train()
+        for run in runs:
+            if run.stage != "done" or steps[run.id] != shape.steps:
+                yield f"run {run.key} is {run.stage}, with {steps.get(run.id)} steps: {run.error}"
+                continue
+            ours, expected = (read_states(p, [run.key])[run.key] for p in (storage.blobs.path(str(run.head_states)), calm))
+            if not (np.array_equal(ours.weights, expected.weights) and np.array_equal(ours.curve, expected.curve)):
+                yield f"run {run.key} differs from an undisturbed one"
+
+    def _check_leftovers(self) -> Iterator[str]:
+        for process in psutil.wait_procs(self._seen, timeout=3)[1]:
+            with suppress(psutil.NoSuchProcess):
+                if process.status() != psutil.STATUS_ZOMBIE:
+                    yield f"{process.cmdline()} is still running"
+        for pattern in ("**/.*.draft", "**/*.partial", "**/*.dropped", "tmp/*"):
+            yield from (f"{path} is left" for path in self._owned.folder.glob(pattern))
+
+
+@click.command()
+@click.option("--faults", "count", default=500, show_default=True)
+@click.option("--seed", default=0, show_default=True)
+@click.option("--database", help="An empty PostgreSQL database on loopback.")
+@click.option("--restart", metavar="COMMAND", help="What restarts that database.")
+def main(count: int, seed: int, database: str | None, restart: str | None) -> None:
+    with programs() as owned:
+        trial = Trial(owned, seed, database, restart)
+        trial.inject(count)
+        problems = trial.finish()
+        print(f"Injected: {dict(trial.injected)}\nMet by a transfer: {trial.fired}")
+        if problems:
+            raise click.ClickException("\n".join(problems))
+        print(f"All {trial.runs} runs are done once, credited once, and bit for bit undisturbed.")
+
+
+if __name__ == "__main__":
+    main()

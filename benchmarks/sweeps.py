@@ -1,0 +1,232 @@
+"""Whole sweeps through `mlcrunch train`, start-up and all.
+
+    python -m benchmarks.sweeps stock|rate|widths|halving|cnn DATA
+    python -m benchmarks.sweeps latch|large|scaling|idle
+
+DATA is a folder with usps.h5 and coinft/, as examples/README.md describes.
+"""
+
+import csv
+import os
+import statistics
+import time
+import tracemalloc
+from collections.abc import Mapping
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import click
+import h5py
+import numpy as np
+import psutil
+
+from benchmarks.programs import eventually, peak_bytes, programs
+from mlcrunch.preparation import prepare
+from workunits.formats.dataset import Dataset, read_dataset
+from workunits.formats.state import starting_state
+from workunits.formats.yaml_file import read_yaml
+from workunits.spec.network import Network
+from workunits.spec.shape import Run, Shape
+from workunits.training.cohort import Cohort, batch_order
+from workunits.training.method import Method
+from workunits.training.trial import random_rows
+from workunits.training.workloads import LR, WORKLOADS, start_stack
+
+CORES = len(os.sched_getaffinity(0))
+_data = click.argument("data", type=click.Path(exists=True, file_okay=False, path_type=Path))
+
+
+@dataclass(frozen=True)
+class Trained:
+    seconds: float
+    rows: list[dict[str, str]]
+    peaks: dict[str, int]
+
+    def column(self, name: str) -> list[float]:
+        return [float(row[name]) for row in self.rows if row[name]]
+
+    @property
+    def best(self) -> dict[str, str]:
+        return min((row for row in self.rows if row["status"] == "done"), key=lambda row: float(row["val_loss"]))
+
+    @property
+    def memory(self) -> str:
+        return ", ".join(f"{name} {peak / 1e6:.0f} MB" for name, peak in self.peaks.items())
+
+
+def train(sweep: Mapping[str, Any], *, warm: bool = True) -> Trained:
+    with programs(warm=warm) as owned:
+        began, out = time.perf_counter(), owned.folder / "out"
+        peaks = peak_bytes(owned.start("train", owned.sweep_file(sweep), "--out", out))
+        with (out / "results.csv").open() as file:
+            return Trained(time.perf_counter() - began, list(csv.DictReader(file)), peaks)
+
+
+def example(name: str, data: Path, **changes: object) -> dict[str, Any]:
+    sweep = read_yaml(Path(__file__).parents[1] / f"examples/{name}.yaml").value
+    for split in sweep["data"].values():
+        split["file"] = str(data.resolve() / split["file"])
+    return {**sweep, **changes}
+
+
+def _loaded(sweep: Mapping[str, Any]) -> tuple[list[tuple[Shape, int]], Dataset]:
+    with prepare(sweep) as prepared:
+        return prepared.shapes, read_dataset(prepared.data.dataset)
+
+
+def _stock_seconds(shape: Shape, dataset: Dataset) -> float:
+    """Of one whole run, with no start-up and no validation."""
+    from workunits.engines import stock, torch_common
+
+    torch_common.prepare_process("cpu")
+    advance, began = stock.start(shape, dataset.splits["train"][:], LR), time.perf_counter()
+    for epoch in range(shape.epochs):
+        advance(batch_order(shape, 0, epoch)[None])
+    return time.perf_counter() - began
+
+
+def _bare_seconds(shapes: list[tuple[Shape, int]], dataset: Dataset) -> float:
+    """That one core's engine alone would take for all these runs."""
+    total = 0.0
+    for shape, count in shapes:
+        stack, order = start_stack(Method(engine="fused"), shape), batch_order(shape, 0, 0)[None]
+        epochs, began = max(10, 300 // len(shapes)), time.perf_counter()
+        for epoch in range(epochs):
+            stack.advance(dataset.splits["train"], order, epoch * shape.epoch_steps)
+        total += (time.perf_counter() - began) / epochs * shape.epochs * count
+    return total
+
+
+def _on_every_core(work: Any, *arguments: object) -> float:
+    with ProcessPoolExecutor(CORES) as pool:
+        return statistics.fmean(job.result() for job in [pool.submit(work, *arguments) for _ in range(CORES)])
+
+
+def _against_the_bare_engine(sweep: Mapping[str, Any]) -> None:
+    bare, trained = _on_every_core(_bare_seconds, *_loaded(sweep)) / CORES, train(sweep)
+    print(f"{len(trained.rows)} runs took {trained.seconds:.0f} s, and the bare engine {bare:.0f} s: {bare / trained.seconds:.0%}")
+
+
+@click.group()
+def main() -> None:
+    pass
+
+
+@main.command()
+@_data
+def stock(data: Path) -> None:
+    """128 CoinFT runs from a cold start, beside plain PyTorch once a core."""
+    sweep = example("coinft", data, seeds=128)
+    [(shape, _)], dataset = _loaded(sweep)
+    theirs, trained = 3600 * CORES / _on_every_core(_stock_seconds, shape, dataset), train(sweep, warm=False)
+    ours = 3600 * 128 / trained.seconds
+    print(f"Runs an hour: {ours:,.0f} against {theirs:,.0f}, or {ours / theirs:.1f} times")
+    print(f"Median validation MSE: {statistics.median(trained.column('val_loss')):.4f}. {trained.memory}")
+
+
+@main.command()
+@_data
+def rate(data: Path) -> None:
+    """A sweep of about two minutes, against the bare engine."""
+    _against_the_bare_engine(example("coinft", data, seeds=210 * CORES))
+
+
+@main.command()
+@_data
+def widths(data: Path) -> None:
+    """Fifty widths, against the bare engine."""
+    parameters = {"width": {"values": list(range(8, 208, 4))}, "lr": {"values": [1e-3]}}
+    _against_the_bare_engine(example("usps", data, parameters=parameters, seeds=6 * CORES))
+
+
+@main.command()
+@_data
+def halving(data: Path) -> None:
+    """A random search on USPS, in full and by successive halving."""
+    parameters = {"width": {"values": [16, 32, 64, 128]}, "lr": {"min": 1e-5, "max": 1e-1, "scale": "log"}}
+    sweep = example("usps", data, parameters=parameters, samples=81, seeds=1)
+    sweep["training"]["epochs"] = 27
+    for name, changes in (("full", {}), ("halving", {"halving": {"factor": 3}})):
+        trained = train(sweep | changes)
+        figures = {key: round(float(trained.best[key]), 4) for key in ("val_accuracy", "test_accuracy")}
+        print(f"{name}: {sum(trained.column('epochs_trained')):.0f} epochs, {figures}")
+
+
+@main.command()
+@_data
+def cnn(data: Path) -> None:
+    """The small convolutional network on USPS."""
+    trained = train(example("usps-cnn", data))
+    print(f"Test accuracies: {np.round(trained.column('test_accuracy'), 3)}, in {trained.seconds:.0f} s")
+
+
+@main.command()
+def latch() -> None:
+    """The xor machine at full size."""
+    trained = train(read_yaml(Path(__file__).parents[1] / "examples/latch.yaml").value)
+    print(f"Validation losses {trained.column('val_loss')} after {trained.column('epochs_trained')} epochs")
+    print(trained.memory)
+
+
+@main.command()
+@click.option("--gigabytes", default=4.0, show_default=True)
+def large(gigabytes: float) -> None:
+    """Every process's memory, for a file far larger than it."""
+    with programs() as owned:
+        rows, block = int(gigabytes * 1e9 / 4096), np.random.default_rng(0).random((10_000, 1024), "f4")
+        with h5py.File(path := owned.folder / "large.h5", "w") as file:
+            x, file["y"] = file.create_dataset("x", (rows, 1024), "f4"), np.arange(rows) % 2
+            for start in range(0, rows, len(block)):
+                x[start : start + len(block)] = block[: rows - start]
+        data = {"train": {"file": str(path), "x": "x", "y": "y"}}
+        model = [{"linear": 16}, "relu", {"linear": "output"}]
+        trained = train({"name": "large", "task": "classification", "data": data, "model": model, "training": {"epochs": 1}})
+    print(f"{trained.seconds:.0f} s. {trained.memory}")
+
+
+def _epoch_cost(runs: int, rows: int, length: int) -> np.ndarray:
+    latch = WORKLOADS["latch"]
+    network = Network(input=(length, 9), layers=latch.network.layers)
+    shape = Shape(data="", rows=rows, task="regression", network=network, loss="mse", optimizer="adam", batch_size=128, epochs=9)
+    tracemalloc.start()
+    rows_made = random_rows(shape)
+    dataset = Dataset(None, {"train": rows_made, "validation": rows_made[: rows // 8]})  # type: ignore[arg-type]
+    own = [Run.of(shape, seed, LR) for seed in range(runs)]
+    cohort = Cohort(shape, own, [starting_state(shape, run.seed) for run in own], dataset, Method(engine="fused"))
+    cohort.advance(shape.epoch_steps)
+    peak, times = tracemalloc.get_traced_memory()[1], []
+    tracemalloc.stop()
+    for _ in range(3):
+        began = time.perf_counter()
+        cohort.advance(shape.epoch_steps)
+        times.append(time.perf_counter() - began)
+    return np.array([min(times), peak])
+
+
+@main.command()
+def scaling() -> None:
+    """An epoch of the latch network, with ten times the runs, the rows and the length."""
+    base = [_epoch_cost(1, 256, 1024) for _ in range(2)][1]
+    for name, sizes in (("runs", (10, 256, 1024)), ("rows", (1, 2560, 1024)), ("length", (1, 256, 10_240))):
+        seconds, memory = _epoch_cost(*sizes) / base
+        print(f"Ten times the {name}: {seconds:.1f} times the time, and {memory:.1f} times the memory")
+
+
+@main.command()
+def idle() -> None:
+    """A daemon whose server has no work."""
+    with programs() as owned:
+        owned.serve("--port", 0, "--workers", 0)
+        owned.run("join", owned.url, "--invite", owned.invite)
+        daemon = psutil.Process(owned.start("run").pid)
+        eventually(lambda: "no work" in owned.log("home").read_text())
+        time.sleep(15)
+        daemon.cpu_percent()
+        time.sleep(45)
+        print(f"{daemon.cpu_percent():.2f}% of a core, {daemon.memory_info().rss / 1e6:.0f} MB, {len(daemon.children())} children")
+
+
+if __name__ == "__main__":
+    main()

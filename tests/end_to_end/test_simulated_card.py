@@ -1,0 +1,24 @@
+from benchmarks.programs import eventually
+from tests.support.builders import ROOT, blobs_sweep
+from tests.support.cards import Cards
+from tests.support.programs import STEADY, is_alive
+
+
+def test_the_real_daemon_settles_on_a_shared_card_and_frees_it_on_a_pause(programs, tmp_path):
+    programs.serve("--workers", 0)
+    programs.run("submit", blobs_sweep(tmp_path, 3000, training={"lr": "$lr", "batch_size": 1, "epochs": 999}))
+    programs.join(preferences=STEADY + "cpu: {max_cores: 0}\ngpu: {run_while_in_use: true}")
+    (cards := Cards(tmp_path / "cards")).plug_in(1)
+    programs.environment |= cards.environment | {"PYTHONPATH": str(ROOT / "tests/support/simulated_card")}
+    programs.start("run")
+
+    def settled():
+        card = next(iter(programs.status()["devices"]), None)
+        measured = card and card["throughputs"].keys() >= {"1", "2", "4"}
+        return measured and card["count"] == 2 and "trying" not in card["why"] and card
+
+    card = eventually(settled)
+    assert 1.5 < card["throughputs"]["2"] / card["throughputs"]["1"] < 2.5
+    assert "55 C   120 W" in programs.run("status")
+    programs.run("pause", "--device", "0")
+    eventually(lambda: not any(is_alive(pipeline["pid"]) for pipeline in card["pipelines"]), 30)

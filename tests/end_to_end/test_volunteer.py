@@ -1,0 +1,62 @@
+import json
+import os
+
+import psutil
+
+from benchmarks.programs import eventually
+from tests.support.builders import blobs_sweep
+from tests.support.cards import Cards
+from tests.support.programs import ONE_CORE, is_alive
+
+ENDLESS = {"rows": 3000, "training": {"lr": "$lr", "batch_size": 1, "epochs": 100_000}}
+
+
+def test_a_day_in_a_volunteers_life(programs):
+    programs.serve()
+    programs.run("submit", blobs_sweep(programs.folder, **ENDLESS))
+    programs.run(*programs.join_arguments)
+    preferences = programs.home("home") / "app_config.yaml"
+    assert "#utilization_factor: auto" in preferences.read_text()
+    preferences.write_text(ONE_CORE)
+    daemon = programs.start("run")
+    [pid] = eventually(programs.training_pids)
+    assert "Another daemon" in programs.run("run", status=2)
+    assert (psutil.Process(pid).nice(), os.sched_getscheduler(pid)) == (19, os.SCHED_IDLE)
+    assert psutil.Process(pid).ionice().ioclass == psutil.IOPRIO_CLASS_IDLE
+    shown = programs.run("status")
+    for words in ("fused", "left", "cpu.max_cores: 1 (app_config.yaml:3)", "/host/", "idle"):
+        assert words in shown
+
+    preferences.write_text(ONE_CORE + "idle_minute: 5")
+    assert "app_config.yaml:5: idle_minute" in eventually(lambda: programs.status()["warnings"])[0]
+    assert programs.training_pids() == [pid]
+    preferences.write_text(ONE_CORE + "idle_minutes: 5")
+    eventually(lambda: programs.status()["settings"].get("idle_minutes", {}).get("value") == 5)
+
+    programs.run("pause", "--for", "2h")
+    eventually(lambda: "paused, for 120 min" in (programs.status()["reason"] or ""))
+    daemon.terminate()
+    assert daemon.wait(60) == 0
+    assert not is_alive(pid)
+    assert list(programs.home("home").rglob("checkpoint.safetensors"))
+    daemon = programs.start("run")
+    eventually(lambda: "paused" in daemon.log.read_text())
+    programs.run("resume")
+    eventually(programs.training_pids)
+
+    assert "handed back 1 unit" in programs.run("leave")
+    assert daemon.wait(60) == 0
+    left = [path.name for path in programs.home("home").iterdir() if path.is_file()]
+    assert (left, list(programs.home("home").glob("hosts/*"))) == (["app_config.yaml"], [])
+    [host] = json.loads(programs.run("admin", "hosts", "--json"))
+    assert (host["pipelines"], host["strikes"]) == (0, 0)
+    assert "joined no server" in programs.run("status")
+
+
+def test_the_doctor_checks_every_engine_and_says_why_a_card_cant_be_used(programs, tmp_path):
+    (cards := Cards(tmp_path / "cards")).plug_in(1)
+    programs.environment |= cards.environment
+    output = programs.run("doctor", "--json", status=1)
+    card, cpu = json.JSONDecoder().raw_decode(output)[0]["devices"]
+    assert "can't compute on it" in card["problem"]
+    assert {(check["engine"], check["problem"]) for check in cpu["checks"]} == {("fused", None), ("stacked", None)}

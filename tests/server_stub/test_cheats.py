@@ -1,0 +1,198 @@
+"""Misbehaving hosts. Each is caught, and an honest one then finishes the sweep as if alone."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from server_stub.ledger import trust
+from server_stub.storage.tables import AuditRow, HostRow
+from tests.support.builders import blobs_sweep, method
+from tests.support.hosting import Borrowed, finish_all
+from workunits.engines.fused import FusedStack
+from workunits.formats import marks
+from workunits.formats.state import starting_state
+from workunits.training.scoring import score
+from workunits.wire.messages import Fault
+from workunits.wire.transport import RefusedError
+
+TRAINING = {"lr": "$lr", "batch_size": 2, "epochs": 2}  # six stretches
+ADVANCE = FusedStack.advance
+
+
+@pytest.fixture
+def sweep(live, tmp_path):
+    return live.submit(blobs_sweep(tmp_path, training=TRAINING, parameters={"lr": {"values": [0.003]}}, seeds=4))
+
+
+def with_engine(advance):
+    """A host that is true to its marks, and wrong in its steps."""
+
+    def cheat(work):
+        class Engine(FusedStack):
+            pass
+
+        Engine.advance = advance
+
+        def wrongly(act, *arguments):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr("workunits.engines.fused.open_stack", Engine)
+                return act(*arguments)
+
+        work.report(wrongly(work.train))
+        work.prove(lambda key, steps: wrongly(work.show, key, steps))
+
+    return cheat
+
+
+def no_steps(self, rows, order, step):
+    return np.ones((len(order), -(-order.shape[1] // 2)), np.float32)
+
+
+def half_the_steps(self, rows, order, step):
+    for at in range(order.shape[1] // 2):
+        if (step + at) % 2:
+            ADVANCE(self, rows, order[:, 2 * at : 2 * at + 2], step + at)
+    return no_steps(self, rows, order, step)
+
+
+def faulty_device(self, rows, order, step):
+    return ADVANCE(self, replace(rows, x=rows.x * np.float32([1, 1, -1, 1])), order, step)
+
+
+def with_weights(choose):
+    """A host that trains, and then slips in other weights, with a true figure for them."""
+
+    def cheat(work):
+        states = work.train()
+        honest = [state.weights for state in states.values()]
+        for index, (run, state) in enumerate(zip(work.unit.runs, list(states.values()), strict=True)):
+            states[run.key] = state = replace(state, weights=choose(work, honest, index))
+            stack = method("fused").open(work.shape, [run], [state])
+            state.curve[-1, 1] = score(stack, work.shape, work.dataset.splits["validation"]).loss[0]
+            state.marks[-1, 0] = marks.fingerprint(state.weights)
+        work.report(states)
+        work.prove()
+
+    return cheat
+
+
+def invented_metrics(work):
+    states = work.train()
+    for state in states.values():
+        state.curve[:, 1] /= 2
+    work.report(states)
+    work.prove()
+
+
+def false_divergence(work):
+    work.report({k: replace(s, weights=s.weights * np.nan, diverged=True) for k, s in work.train().items()})
+    work.prove()
+
+
+CHEATS = {
+    "invented metrics": invented_metrics,
+    "untrained weights": with_engine(no_steps),
+    "half the steps": with_engine(half_the_steps),
+    "a faulty device": with_engine(faulty_device),
+    "random weights": with_weights(lambda work, honest, n: starting_state(work.shape, 99 + n).weights),
+    "copied weights": with_weights(lambda work, honest, n: honest[n - 1]),
+    "false divergence": false_divergence,
+}
+
+
+def assert_an_honest_host_finishes(live, sweep):
+    finish_all(live, honest := live.host())
+    assert sweep.progress().runs == {"done": 4}
+    assert (live.record(honest).strikes, live.record(honest).blocked) == (0, None)
+    assert live.record(honest).credit_flop == sum(host.credit_flop for host in live.rows(HostRow))
+
+
+@pytest.mark.parametrize("name", CHEATS)
+def test_a_cheat_is_convicted_and_told_why(live, sweep, name):
+    cheat = live.host()
+    for _ in range(3):
+        if not live.record(cheat).blocked:
+            CHEATS[name](Borrowed(live, cheat))
+            assert sweep.progress().runs == {"waiting": 4}
+            live.wait(60)
+    with pytest.raises(RefusedError, match="blocked, since its results failed three checks. The last: "):
+        live.ask(cheat)
+    assert_an_honest_host_finishes(live, sweep)
+
+
+@pytest.mark.parametrize("how", ["silence", "other states"])
+def test_a_dodged_audit_gets_neither_blame_nor_credit(live, sweep, how):
+    work = Borrowed(live, live.host())
+    work.report(work.train())
+    if how == "silence":
+        live.wait(1801)
+    else:
+        work.prove(lambda key, steps: dict.fromkeys(steps, starting_state(work.shape, 0)))
+    record = live.record(work.host)
+    assert (record.strikes, record.credit_flop, record.quota) == (0, 0, trust.FIRST_QUOTA // 2)
+    assert live.beat(work.host, {work.id: 0}).settled == [work.id]
+    assert_an_honest_host_finishes(live, sweep)
+
+
+def test_another_hosts_lease_is_of_no_use(live, sweep):
+    work = Borrowed(live, owner := live.host())
+    states, work.host = work.train(), live.host()
+    for attempt in (lambda: work.report(states), work.report):
+        with pytest.raises(RefusedError, match="has no lease"):
+            attempt()
+    assert live.beat(work.host, {work.id: 9}).settled == [work.id]
+    assert live.beat(owner, {work.id: 0}).settled == []
+
+
+def test_a_hoarder_has_a_quota_and_its_runs_are_done_anyway(live, tmp_path):
+    sweep, hoarder = live.submit(blobs_sweep(tmp_path, seeds=10)), live.host()
+    asked = [live.ask(hoarder, pipelines=99_999, flop_per_second=1) for _ in range(12)]
+    held = [lease for lease, reply in asked if reply.grant]
+    assert len(held) == trust.FIRST_QUOTA
+    live.wait(31)
+    live.beat(hoarder, dict.fromkeys(held, 1))
+    finish_all(live, live.host(trusted=True))
+    assert sweep.progress().runs == {"done": 20}
+
+
+def test_a_host_that_only_reports_errors_gets_ever_less(live, sweep):
+    liar, units = live.host(), 0
+    for _ in range(60):
+        if work := Borrowed(live, liar):
+            units += 1 + work.report(fault=Fault.of("run", "a lie"))
+        live.wait(10)
+    assert units <= 10
+    assert_an_honest_host_finishes(live, sweep)
+
+
+def test_conviction_undoes_unaudited_work_and_what_rests_on_it(live, sweep):
+    turncoat, builder = live.host(), live.host(trusted=True)
+    with live.storage.database.writing() as session:
+        session.get(HostRow, turncoat.id).audits_passed = 1000
+    early = Borrowed(live, turncoat, flop_per_second=1).finish(budget_seconds=0)
+    assert not early.receipt.keep
+    Borrowed(live, builder).finish()
+    assert sweep.progress().runs == {"done": 1, "waiting": 3}
+    while not live.record(turncoat).blocked:
+        invented_metrics(Borrowed(live, turncoat))
+        live.wait(60)
+    assert (sweep.progress().runs, sweep.progress().steps_done) == ({"waiting": 4}, 0)
+    assert live.record(turncoat).credit_flop == 0 < live.record(builder).credit_flop
+
+
+@pytest.mark.parametrize("engine", ["reference", "stacked", "fused"])
+def test_honest_work_passes_on_any_engine_true_divergence_included(live, tmp_path, engine):
+    training = {"lr": "$lr", "optimizer": "sgd", "batch_size": 4, "epochs": 2, "patience": 5}
+    sweep = live.submit(blobs_sweep(tmp_path, training=training, parameters={"lr": {"values": [0.01, 1e25]}}, seeds=1))
+    work = Borrowed(live, live.host()).finish(engine)
+    assert {(audit.kind, audit.stage) for audit in live.rows(AuditRow)} == {("stretch", "passed"), ("divergence", "passed")}
+    assert sweep.progress().runs == {"done": 1, "diverged": 1}
+    assert live.record(work.host).audits_passed == 1
+
+
+def test_a_new_host_is_always_audited_a_proven_one_seldom_and_a_trusted_one_never(live, sweep):
+    shares = [trust.audit_share(HostRow(audits_passed=count)) for count in (0, 4, 5, 100)]
+    assert shares == [1, 1, 0.5, 0.05]
+    work = Borrowed(live, live.host(trusted=True)).finish()
+    assert (work.unit.header.marked, live.rows(AuditRow)) == (False, [])

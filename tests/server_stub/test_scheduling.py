@@ -1,0 +1,103 @@
+from collections import Counter
+from dataclasses import replace
+
+from server_stub.settings import Policy
+from tests.support.builders import blobs_sweep
+from tests.support.hosting import Borrowed, finish_all
+from workunits.spec.shape import FEATURES
+
+ONE = {"flop_per_second": 1000, "seconds": 1}  # so that each unit has one run
+
+
+def test_units_fit_the_hosts_time_features_disk_and_share(live, tmp_path):
+    live.submit(blobs_sweep(tmp_path, seeds=20))
+    host = live.host()
+    assert live.grant(host, features=sorted(FEATURES - {"relu"})) is None
+    assert (one := live.grant(host, **ONE)).runs == 1
+    assert live.grant(host, seconds=3.5, flop_per_second=one.steps * one.step_flop).runs == 3
+    assert live.grant(host, disk_bytes=one.dataset_bytes) is None
+    assert live.grant(host, disk_bytes=2 * one.own_bytes, datasets=[one.dataset]).runs == 2
+    assert live.grant(host, pipelines=4).runs == 10
+
+
+def test_a_run_that_fits_no_device_waits_and_its_researcher_is_told_what_it_needs(live, tmp_path):
+    sweep = live.submit(blobs_sweep(tmp_path, model=[{"linear": 90_000}, {"linear": "output"}]))
+    assert sweep.progress().notes == ["No host has been heard lately."]
+    assert "more memory" in live.ask(live.host(), memory_bytes=10**6)[1].denial.reason
+    progress = sweep.progress()
+    assert (progress.runs, progress.stuck) == ({"waiting": 4}, True)
+    assert "4 runs wait for a device with 40.3 MB" in progress.notes[0]
+
+
+def test_researchers_get_equal_shares_and_priority_orders_ones_own(live, tmp_path):
+    first, second, host = live.researcher("first"), live.researcher("second"), live.host(trusted=True)
+    for name, priority in (("low", 0), ("high", 5)):
+        live.submit(blobs_sweep(tmp_path, name=name, seeds=20, priority=priority), first)
+    assert {live.grant(host, **ONE).sweep for _ in range(10)} == {"high"}
+    live.submit(blobs_sweep(tmp_path, name="late", seeds=20, priority=-9), second)
+    shares = Counter(live.grant(host, **ONE).sweep for _ in range(30))
+    assert shares.keys() == {"high", "late"}
+    assert abs(shares["high"] - shares["late"]) <= 4
+
+
+def test_a_host_gets_work_whose_dataset_it_holds(live, tmp_path):
+    host = live.host()
+    live.submit(blobs_sweep(tmp_path, name="older"))
+    live.submit(blobs_sweep(tmp_path, name="younger", rows=200, priority=1))
+    held = live.grant(host, **ONE).dataset
+    live.submit(blobs_sweep(tmp_path, name="younger", rows=200))
+    assert [live.grant(host, datasets=given, **ONE).sweep for given in ([], [held])] == ["older", "younger"]
+
+
+def test_only_tagged_hosts_see_a_tagged_sweep(live, tmp_path):
+    sweep = live.submit(blobs_sweep(tmp_path, require_tags=["Lab"]))
+    assert live.grant(outsider := live.host(tags=["other"])) is None
+    assert "with the tags lab" in sweep.progress().notes[0]
+    assert live.grant(live.host(tags=["lab", "other"])) is not None
+    live.wait(100)
+    assert live.grant(outsider) is None  # not as a twin either
+
+
+def test_a_sweeps_last_runs_are_duplicated_onto_an_idle_host(live, tmp_path):
+    sweep, idle = live.submit(blobs_sweep(tmp_path)), live.host()
+    asleep = Borrowed(live, live.host())
+    assert live.grant(idle) is None
+    live.wait(31)
+    twin = Borrowed(live, idle)
+    assert (twin.unit.runs, live.grant(live.host())) == (asleep.unit.runs, None)
+    twin.finish()
+    assert sweep.progress().runs == {"done": 4}
+    assert live.beat(asleep.host, {asleep.id: 5}).settled == [asleep.id]
+
+
+def test_leasing_waits_while_scoring_lags(live, tmp_path):
+    live.app.state.server = replace(live.server, policy=Policy(most_unscored=2))
+    live.submit(blobs_sweep(tmp_path))
+    work = Borrowed(live, host := live.host(trusted=True), pipelines=2)
+    work.report(work.train())
+    assert live.ask(host)[1].denial.soon
+    live.work()
+    assert live.grant(host).runs == 2
+
+
+def halved(folder, count):
+    rates = [10 ** (-5 + 3 * n / count) for n in range(count)]
+    training = {"lr": "$lr", "batch_size": 64, "epochs": 9}
+    return blobs_sweep(folder, training=training, parameters={"lr": {"values": rates}}, seeds=1, halving={"factor": 3})
+
+
+def test_halving_trains_the_best_to_the_end_without_waiting_for_a_slow_host(live, tmp_path):
+    sweep = live.submit(halved(tmp_path, 28))
+    slow = Borrowed(live, live.host(trusted=True), **ONE)
+    finish_all(live, live.host(trusted=True, tags=[]), stack_width=99)
+    runs = sweep.runs()
+    assert Counter(run.epochs_trained for run in runs) == {0: 1, 1: 18, 3: 6, 9: 3}
+    assert [run.status for run in runs[-4:]] == ["stopped", "done", "done", "done"]
+    slow.finish()
+    assert sweep.progress().runs == {"stopped": 25, "done": 3}
+
+
+def test_halving_with_few_runs_still_finishes_one(live, tmp_path):
+    sweep = live.submit(halved(tmp_path, 2))
+    finish_all(live, live.host())
+    assert [run.epochs_trained for run in sweep.runs()] == [1, 9]

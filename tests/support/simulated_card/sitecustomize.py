@@ -1,0 +1,52 @@
+"""With this folder on PYTHONPATH, real pipelines share a card that gains nothing past two.
+
+A step takes time, and no arithmetic. Each pipeline shows that it is busy by touching a file.
+"""
+
+import os
+import sys
+import time
+from pathlib import Path
+
+CARD, KNEE, STEP_SECONDS = Path(os.environ["FAKE_NVML"]), 2, 0.002
+
+
+def play_the_card():
+    import numpy as np
+
+    from client.pipeline import hardware, work
+    from workunits import engines
+    from workunits.training.method import Method
+
+    class Card(hardware.Processor):
+        def device_bytes(self):
+            return 1_000_000_000
+
+    class Stack:
+        def __init__(self, engine, setup):
+            self.setup = setup
+
+        def advance(self, rows, order, step):
+            for _ in range(0, order.shape[1], 10):
+                (CARD / f"{os.getpid()}.busy").touch()
+                busy = sum(time.time() - file.stat().st_mtime < 0.2 for file in CARD.glob("*.busy"))
+                time.sleep(10 * STEP_SECONDS * max(1, busy / KNEE))
+            return np.ones(order.shape, np.float32)
+
+        def predict(self, x):
+            return np.zeros((len(self.setup.runs), len(x), *self.setup.shape.network.output))
+
+        def export(self):
+            return self.setup.weights, self.setup.moments
+
+    hardware.Card, engines.open_stack = Card, Stack
+    work.choose = lambda *_, **__: Method(engine="stacked")
+
+
+if "client.pipeline" in sys.orig_argv:
+    play_the_card()
+elif "run" in sys.orig_argv:
+    from client.decide import meter
+    from client.machine import resources
+
+    meter.WINDOW_SECONDS, resources.cores = 1.5, lambda limits: 4
