@@ -35,7 +35,7 @@ class Curve:
 
     def rate(self, count: int) -> float:
         counts, rates = zip(*sorted({0: 0.0, **self.points}.items()), strict=True)
-        return float(np.interp(count, counts, rates)) * _BEST_RATE / max(rates)
+        return float(np.interp(count, counts, rates) * _BEST_RATE / max(rates))
 
     @property
     def best_rate(self) -> float:

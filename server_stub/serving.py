@@ -58,6 +58,7 @@ def serve(
         config = uvicorn.Config(
             create_app(server, address),
             log_level="warning",
+            lifespan="off",
             timeout_graceful_shutdown=5,
             ssl_certfile=certificate,
             ssl_keyfile=listening.key,

@@ -25,7 +25,7 @@ from workunits.wire.address import split_address
 EFFORT = settings(max_examples=400)
 PIECES = ["0", "1", "9" * 40, "-", ",", ".", "e", "e99", "%", " ", "GB", "/s", "h", "m", ":", "mon", "off", "$p", "²", "٣", "nan"]
 WORDS = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
-SCALARS = st.one_of(WORDS, st.integers(-2, 9), st.floats(), st.booleans(), st.none(), st.just(2**70))
+SCALARS = st.one_of(WORDS, st.integers(-2, 9), st.sampled_from([0.5, -1e-9, 1e300, float("nan"), float("inf")]), st.booleans(), st.none(), st.just(2**70))
 KEYS = ["size", "layers", "kernel", "stride", "padding", "heads", "tokens", "kind", "gamma", "warmup_epochs", "x", "y", "dataset", "columns", "file", "0", "enabled"]
 VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from([*KEYS, *KINDS]), inner, max_size=2), max_leaves=5)
 

@@ -13,7 +13,8 @@ _LADDER = (1, 2, 3, 4, 6, 9, 14, 21, 32, 48, 72, 108, 162, 243, 364, 546)
 _NOISE = 0.05  # of one window's throughput
 _FIRST_WINDOWS = 2  # for a count's first estimate
 _SURE_WINDOWS = 16  # after which a count's estimate is no longer doubted
-_RECHECK_WINDOWS = 60  # between looks at a neighbour
+_RECHECK_WINDOWS = 40  # between looks at a neighbour
+_STALE_WINDOWS = 3  # what its old estimate is then worth
 _STEADY_WINDOWS = 4  # at one count, after which a change is taken for drift
 _DRIFT_WEIGHT = 0.15
 _SURPRISE = 0.2  # a miss this large is no noise
@@ -75,8 +76,10 @@ class Governor:
         surprising = abs(ratio - 1) > _SURPRISE
         if self.streak > _STEADY_WINDOWS and count == self.choice:
             self._follow_drift(point, ratio, surprising)
-        elif surprising and point.windows > _FIRST_WINDOWS:
-            self.curve[count] = Point(throughput)  # The old estimate is out of date.
+        elif surprising and point.windows >= _FIRST_WINDOWS:
+            # The workload has changed, and so the other estimates are out of date too.
+            self.curve = {n: p for n, p in self.curve.items() if n == self.choice}
+            self.curve[count] = Point(throughput)
         else:
             point.windows = min(point.windows + 1, _SURE_WINDOWS)
             point.throughput += (throughput - point.throughput) / point.windows
@@ -122,7 +125,7 @@ class Governor:
             return None
         if self.last_count == self.choice and self.streak < _FIRST_WINDOWS:
             return None
-        best = max(point.throughput for point in known.values())
+        best = max(point.bound(-1) for point in known.values())
         to_beat = known[self.choice].throughput / (1 - TOLERANCE)
         doubted = [
             n
@@ -140,4 +143,8 @@ class Governor:
         above = [n for n in rungs if n > self.choice][:1]
         below = [n for n in rungs if n < self.choice][-1:]
         neighbours = above + below if turn % 2 else below + above
-        return neighbours[0] if due == 0 and neighbours else None
+        if due or not neighbours:
+            return None
+        if point := self.curve.get(neighbours[0]):  # Drift has made it less sure than it was.
+            point.windows = min(point.windows, _STALE_WINDOWS)
+        return neighbours[0]

@@ -146,5 +146,5 @@ class Preferences(Schema):
 
     @property
     def watched_programs(self) -> set[str]:
-        sections = (self, self.gpu, *self.gpu.devices.values())
-        return {name for section in sections for name in section.pause_for_programs}
+        cards = (self.gpu, *self.gpu.devices.values())
+        return set(self.pause_for_programs).union(*(card.pause_for_programs for card in cards))

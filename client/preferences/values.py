@@ -117,7 +117,7 @@ def _rate(given: object) -> float:
         raise ValueError(f"expected {example}, and 1 KB/s or more, but found '{given}'.")
     if re.search(r"[kKMG]b/s", str(given)):
         raise ValueError(f"'{given}' could be bits or bytes. Write Mbit/s or MB/s.")
-    return number * _BYTES[size] / (8 if bits else 1)
+    return float(number * _BYTES[size] / (8 if bits else 1))
 
 
 def _temperature(given: object) -> float:

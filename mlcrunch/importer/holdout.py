@@ -48,11 +48,7 @@ def _labels(source: Source, targets: Targets) -> NDArray[np.int32]:
 
 def _require_every_class(source: Source, targets: Targets, training_rows: int) -> None:
     if targets.classes and len(targets.output(source.y)) == 1:
-        labels = _labels(source, targets)
-        in_tail = len(set(np.unique(labels[training_rows:])) - {-1})
-        sorted_rows = len(labels) > 1 and (np.diff(labels) != 0).sum() < len(targets.classes)
-        if (np.unique(labels[:training_rows]) >= 0).sum() < len(targets.classes) or (
-            sorted_rows and in_tail < len(targets.classes)
-        ):
-            problem = "the rows are sorted by class, so the tail is unfair. Use `tail_per_class`."
+        trained_on = np.unique(_labels(source, targets)[:training_rows])
+        if (trained_on >= 0).sum() < len(targets.classes):
+            problem = "the rows are sorted by class, so one is all held out. Use `tail_per_class`."
             raise SettingError(("split",), problem)

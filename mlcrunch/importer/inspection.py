@@ -91,6 +91,10 @@ def _describe(name: str, column: str | None, field: Field) -> Entry:
         if (distinct == distinct.round()).all() and len(distinct) <= max(
             10, min(1000, entry.rows / 5)
         ):
-            one_hot = entry.width > 1 and (numbers.sum(axis=0 if entry.matlab else -1) == 1).all()
-            entry.classes = len(distinct) if entry.width == 1 else entry.width if one_hot else None
+            entry.classes = len(distinct) if entry.width == 1 else _one_hot_width(numbers, entry.matlab)
     return entry
+
+
+def _one_hot_width(numbers: np.ndarray, matlab: bool) -> int | None:
+    axes = (0, -1) if matlab else (-1,)
+    return next((numbers.shape[axis] for axis in axes if (numbers.sum(axis) == 1).all()), None)

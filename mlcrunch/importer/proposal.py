@@ -73,7 +73,7 @@ def _siblings(path: Path) -> dict[Split, Path]:
 def _pair(entries: list[Entry]) -> tuple[list[Entry], Entry] | None:
     numeric = sorted((e for e in entries if e.type != "text"), key=lambda e: -e.rows * e.width)
     for x in sorted(numeric, key=lambda entry: bool(_TARGET.search(_own(entry)))):
-        others = [e for e in entries if e is not x and e.rows in _row_counts(x)]
+        others = [e for e in entries if e is not x and {*_row_counts(e, e.matlab)} & {*_row_counts(x, True)}]
         if others:
             y = min(others, key=lambda e: (not _TARGET.search(_own(e)), not e.classes, e.width))
             single = x.column is not None or x.width == 1
@@ -83,12 +83,10 @@ def _pair(entries: list[Entry]) -> tuple[list[Entry], Entry] | None:
     return None
 
 
-def _row_counts(entry: Entry) -> tuple[int, ...]:
-    return (
-        (entry.rows, entry.shape[0], entry.shape[-1])
-        if len(entry.shape) == 2 or entry.matlab
-        else (entry.rows,)
-    )
+def _row_counts(entry: Entry, either_end: bool) -> tuple[int, ...]:
+    turnable = either_end and (len(entry.shape) == 2 or entry.matlab)
+    ends = (entry.shape[0], entry.shape[-1]) if turnable else ()
+    return tuple(count for count in (entry.rows, *ends) if count > 1)
 
 
 def _name(entries: list[Entry]) -> object:

@@ -3,7 +3,7 @@
 from sqlalchemy import ColumnElement, func, select, update
 from sqlalchemy.orm import Session
 
-from server_stub.ledger import tally, trust
+from server_stub.ledger import halving, tally, trust
 from server_stub.storage.tables import LeaseRow, LeaseStage, RunRow, ShapeRow, Stage, SweepRow
 from workunits.wire.messages import Fault
 
@@ -34,6 +34,7 @@ def _fail(session: Session, shape: ShapeRow) -> None:
     """An error stops a whole stack, so it is the shape's."""
     sweep = shape.sweep
     end_runs(session, sweep, Stage.FAILED, shape)
+    halving.keep_going(session, sweep)
     failed_shapes = select(func.count(RunRow.shape_id.distinct())).where(
         RunRow.sweep_id == sweep.id, RunRow.stage == Stage.FAILED
     )

@@ -1,7 +1,7 @@
-"""Asynchronous successive halving: a run goes on as soon as it is among the best of its rung.
+"""Asynchronous successive halving. A run that reaches a rung is scored, and `stopped` there.
 
-Nothing waits for a rung to fill, so a slow host holds up only its own runs. A run that isn't
-among the best is `stopped`, and goes on after all if later arrivals are worse.
+Whenever the sweep has nothing else waiting, the best of those scored so far go on. So nothing
+waits for a slow host, and yet as many as possible are compared first.
 """
 
 from collections.abc import Sequence
@@ -16,37 +16,30 @@ from workunits.spec.sweep import Halving
 
 def enter(session: Session, shape: ShapeRow, stopped: Sequence[RunRow]) -> None:
     """Runs have been scored, and these of them stand at a rung."""
-    epochs = {run: run.head_step // shape.shape.epoch_steps for run in stopped}
-    for run, epoch in epochs.items():
-        session.merge(
-            RungRow(
-                run_id=run.id, epoch=epoch, sweep_id=run.sweep_id, loss=run.val_loss, promoted=False
-            )
-        )
-    for epoch in set(epochs.values()):
-        promote(session, shape.sweep, epoch)
+    for run in stopped:
+        epoch = run.head_step // shape.shape.epoch_steps
+        session.merge(RungRow(run_id=run.id, epoch=epoch, sweep_id=run.sweep_id, loss=run.val_loss, promoted=False))
     keep_going(session, shape.sweep)
 
 
-def promote(session: Session, sweep: SweepRow, epoch: int) -> None:
-    if sweep.cancelled or sweep.error:
-        return
-    rung = (RungRow.sweep_id == sweep.id, RungRow.epoch == epoch)
-    count = session.execute(select(func.count()).where(*rung)).scalar_one()
-    places = count // Halving.model_validate(sweep.halving).factor
-    best = select(RungRow.run_id).where(*rung).order_by(RungRow.loss, RungRow.run_id).limit(places)
-    due = select(RungRow).where(*rung, RungRow.promoted.is_(False), RungRow.run_id.in_(best))
-    for entry in session.scalars(due).all():
-        _send_on(session, entry)
-
-
 def keep_going(session: Session, sweep: SweepRow) -> None:
-    """However few its runs, a sweep ends with one that has been trained to the end."""
-    if sweep.halving is None or sweep.unfinished or sweep.done or sweep.cancelled or sweep.error:
+    """Call this whenever a sweep's queue may have emptied."""
+    if sweep.halving is None or sweep.waiting or sweep.cancelled or sweep.error:
         return
-    left = select(RungRow).where(RungRow.sweep_id == sweep.id, RungRow.promoted.is_(False))
-    if entry := session.scalar(left.order_by(RungRow.epoch.desc(), RungRow.loss).limit(1)):
-        _send_on(session, entry)
+    own, factor = RungRow.sweep_id == sweep.id, Halving.model_validate(sweep.halving).factor
+    rungs = select(RungRow.epoch, func.count()).where(own).group_by(RungRow.epoch)
+    left = select(RungRow).where(own, RungRow.promoted.is_(False))
+    for epoch, count in session.execute(rungs.order_by(RungRow.epoch)).all():
+        ranked = select(RungRow.run_id).where(own, RungRow.epoch == epoch).order_by(RungRow.loss, RungRow.run_id)
+        best = left.where(RungRow.epoch == epoch, RungRow.run_id.in_(ranked.limit(count // factor)))
+        for entry in session.scalars(best).all():
+            _send_on(session, entry)
+        if sweep.waiting:
+            return
+    # However few its runs, a sweep ends with one that has been trained to the end.
+    furthest = left.order_by(RungRow.epoch.desc(), RungRow.loss).limit(1)
+    if not (sweep.unfinished or sweep.done) and (last := session.scalar(furthest)):
+        _send_on(session, last)
 
 
 def _send_on(session: Session, entry: RungRow) -> None:

@@ -6,7 +6,7 @@ from sqlalchemy import bindparam, exists, func, select, true
 from sqlalchemy.orm import Session, joinedload
 
 from server_stub.errors import ForbiddenError, NotFoundError
-from server_stub.ledger import dispatch, holding, presence, trust
+from server_stub.ledger import dispatch, halving, holding, presence, trust
 from server_stub.settings import Policy
 from server_stub.storage.tables import (
     HostRow,
@@ -70,6 +70,7 @@ def grant(
         lease = _lend(host, lease_id, runs or twins, now, policy)
         lease.twinned = bool(twins)
     session.add(lease)
+    halving.keep_going(session, lease.shape_row.sweep)
     return lease
 
 

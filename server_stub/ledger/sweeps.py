@@ -129,10 +129,6 @@ def retry(session: Session, sweep: SweepRow) -> None:
         execution_options={"synchronize_session": False},
     )
     tally.recount(session, sweep)
-    for epoch in session.scalars(
-        select(RungRow.epoch).filter_by(sweep_id=sweep.id).distinct()
-    ).all():
-        halving.promote(session, sweep, epoch)
     halving.keep_going(session, sweep)
 
 

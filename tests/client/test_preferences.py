@@ -122,7 +122,8 @@ def test_boincs_three_files_are_carried_over_and_the_rest_is_listed(tmp_path):
     output = imported(
         tmp_path,
         "\n<?xml version='1.0'?><app_config><app><gpu_versions><gpu_usage>.25</gpu_usage></gpu_versions></app></app_config>",
-        "<global_preferences><run_on_batteries/><suspend_cpu_usage></suspend_cpu_usage><start_hour>22.5</start_hour><end_hour>7</end_hour>"
+        "<global_preferences><run_on_batteries/><suspend_cpu_usage></suspend_cpu_usage>"
+        "<start_hour>22.5</start_hour><end_hour>7</end_hour>"
         "<max_ncpus_pct>0</max_ncpus_pct><cpu_usage_limit>80</cpu_usage_limit></global_preferences>",
         "<cc_config><options><exclusive_app>a.exe</exclusive_app><exclusive_gpu_app>b</exclusive_gpu_app>"
         "<exclude_gpu><url>u</url><device_num>1</device_num></exclude_gpu></options></cc_config>",

@@ -68,11 +68,9 @@ def test_each_rule_is_enforced_and_named(preferences, readings, left, words):
     host.read(**readings)
     host.run(30)
     assert working(host) == left
-    shown = status.describe(host.state, "url", {}) if not preferences else None
     whys = [device.ceiling.why for device in host.state.devices.values()]
     assert words is None or any(words in why for why in whys)
-    assert (status.reason(host.state) is None) == bool(left)
-    assert shown is None or shown.reason == status.reason(host.state)
+    assert (status.describe(host.state, "url", {}).reason is None) == bool(left)
     assert not host.faults
 
 
@@ -203,9 +201,10 @@ def test_it_stops_fetching_while_uploads_lag():
 
 def test_finish_takes_no_new_work():
     host = both()
+    held = len(host.leases)
     host.read(controls=Controls(finishing=True))
     host.run(1200)
-    assert len(host.reports) == len(host.leases) == 4
+    assert len(host.reports) == len(host.leases) == held
     assert "mlcrunch finish" in status.reason(host.state)
 
 

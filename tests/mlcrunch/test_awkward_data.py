@@ -131,7 +131,7 @@ def with_nan(array, row):
         ({"x": X, "y": with_nan(Y, 8)}, {}, "'y' in .* row 8 .*missing_targets: ignore"),
         ({"x": {"data": X, "attrs": {"_FillValue": X[2, 1]}}, "y": Y}, {}, "missing value, in row"),
         ({"x": X * np.float64(1e300), "y": Y}, {}, "infinite or huge"),
-        ({"x": X, "y": np.sort(Y)}, {"split_": "tail"}, "sorted by class.*tail_per_class"),
+        ({"x": X, "y": np.sort(Y)}, {"split_": "tail", "validation": 0.4}, "sorted by class.*tail_per_class"),
         ({"x": X, "y": X > 20}, {}, "several classes.*loss: binary"),
         ({"x": TABLE, "y": Y}, {}, "is a table. Say which of a, b, c, d, kind, id"),
         ({"x": X}, {"split": {"y": {"dataset": "x", "columns": 3}}}, "targets are among the inputs"),

@@ -39,7 +39,7 @@ MISTAKES = [
     ("  test:", "  validation: 1.5\n  test:", 5, "found '1.5'", "such as 0.1"),
     ("- relu", "- rleu", 8, "'rleu' is not a layer", "Did you mean 'relu'"),
     ("- relu", "- relu: 3", 8, "takes no settings", "'- relu'"),
-    ("- relu", "- gru: 4", 8, "(time steps, features), but gets (4,)", "three axes"),
+    ("- relu", "- last", 8, "(time steps, features), but gets (4,)", "three axes"),
     ("- relu", "- gru: {sise: 4}", 8, "unknown key", "Did you mean 'size'"),
     ("- relu", "- dropout: 1.5", 8, "found 1.5", "less than 1"),
     ("linear: output", "linear: 7", 9, "shape (7,), but the targets need (3,)", "linear: output"),

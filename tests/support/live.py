@@ -125,7 +125,7 @@ def live_server(location, limits=None):
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         live = LiveServer(location, f"http://127.0.0.1:{listener.getsockname()[1]}")
         live.app = create_app(live.server, limits=limits)
-        web = uvicorn.Server(uvicorn.Config(live.app, log_level="warning"))
+        web = uvicorn.Server(uvicorn.Config(live.app, log_level="warning", lifespan="off"))
         thread = threading.Thread(target=web.run, args=([listener],))
         thread.start()
         try:

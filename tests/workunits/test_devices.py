@@ -9,6 +9,7 @@ from tests.support.builders import distance, fresh_stack, make_rows, make_runs, 
 from tests.workunits.test_engines import MODELS
 from workunits.engines import card
 from workunits.engines.criterion import Criterion
+from workunits.engines.torch_common import drop_out
 from workunits.training import choice
 from workunits.training.verdicts import hold_trial
 
@@ -36,12 +37,12 @@ def test_steps_touch_no_stray_tensor_and_never_wait_for_the_device(name, aids):
     assert (losses.device.type, losses.shape) == ("meta", (3, 3))
 
 
-def test_the_loss_stays_on_its_own_card():
-    shape = make_shape(task="classification", loss="binary")
+def test_no_tensor_strays_onto_another_card():
+    shape = make_shape(target_scale=(1, 2, 3))
     with FakeTensorMode():
         outputs = torch.empty(2, 8, 3, device="cuda:1")
-        labels = torch.empty(2, 8, dtype=torch.int32, device="cuda:1")
-        assert Criterion(shape, outputs)(outputs, labels)[0].device == outputs.device
+        assert Criterion(shape, outputs)(outputs, outputs)[1].device == outputs.device
+        assert drop_out(outputs, 0.5, 7).device == outputs.device
 
 
 @pytest.mark.parametrize("name", ["gru", "lstm"])

@@ -70,9 +70,9 @@ def walk(group: Group, prefix: str = "", depth: int = 0) -> Iterator[tuple[str, 
         item = find(group, name) if isinstance(name, str) else None
         if item is None or name.startswith(("_i_", "#")):
             continue
-        if isinstance(item, Array) or attribute(item, "pandas_type") is not None:
+        if isinstance(item, h5py.Dataset) or attribute(item, "pandas_type") is not None:
             yield prefix + name, item
-        elif isinstance(item, Group) and depth < 8:
+        elif isinstance(item, h5py.Group) and depth < 8:
             yield from walk(item, f"{prefix}{name}/", depth + 1)
 
 

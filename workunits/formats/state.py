@@ -127,7 +127,9 @@ def encode_states(states: Mapping[str, State]) -> bytes:
 def read_states(path: Path, keys: Iterable[str] | None = None) -> dict[str, State]:
     """The states of these runs, or of all in the file."""
     with open_tensors(path, STATES) as (tensor, header):
-        return {
-            key: State(**dict(header.runs[key]), **{n: tensor(f"{key}/{n}") for n in _ARRAYS})
-            for key in (header.runs if keys is None else keys)
-        }
+        states = {}
+        for key in header.runs if keys is None else keys:
+            weights, moments, curve, best, marks = (tensor(f"{key}/{name}") for name in _ARRAYS)
+            at = header.runs[key]
+            states[key] = State(at.step, weights, moments, curve, best, at.diverged, marks, at.legs)
+        return states

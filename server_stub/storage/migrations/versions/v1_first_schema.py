@@ -19,10 +19,10 @@ def upgrade() -> None:
         sa.Column("quota_bytes", sa.BigInteger(), nullable=True),
         sa.Column("served_flop", sa.Double(), nullable=False),
         sa.Column("last_unit_flop", sa.Double(), nullable=False),
-        sa.CheckConstraint("role IN ('admin', 'researcher')", name="ck_accounts_role"),
-        sa.PrimaryKeyConstraint("id", name="pk_accounts"),
-        sa.UniqueConstraint("name", name="uq_accounts_name"),
-        sa.UniqueConstraint("token_hash", name="uq_accounts_token_hash"),
+        sa.CheckConstraint("role IN ('admin', 'researcher')", name=op.f("ck_accounts_role")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_accounts")),
+        sa.UniqueConstraint("name", name=op.f("uq_accounts_name")),
+        sa.UniqueConstraint("token_hash", name=op.f("uq_accounts_token_hash")),
     )
     op.create_table(
         "invites",
@@ -33,9 +33,9 @@ def upgrade() -> None:
         sa.Column("expires_at", sa.Double(), nullable=True),
         sa.Column("tags", sa.JSON(), nullable=False),
         sa.Column("trusted", sa.Boolean(), nullable=False),
-        sa.PrimaryKeyConstraint("id", name="pk_invites"),
-        sa.UniqueConstraint("code_hash", name="uq_invites_code_hash"),
-        sa.UniqueConstraint("name", name="uq_invites_name"),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_invites")),
+        sa.UniqueConstraint("code_hash", name=op.f("uq_invites_code_hash")),
+        sa.UniqueConstraint("name", name=op.f("uq_invites_name")),
     )
     op.create_table(
         "project",
@@ -44,7 +44,7 @@ def upgrade() -> None:
         sa.Column("hosts", sa.BigInteger(), nullable=False),
         sa.Column("pipelines", sa.BigInteger(), nullable=False),
         sa.Column("served_flop", sa.Double(), nullable=False),
-        sa.PrimaryKeyConstraint("id", name="pk_project"),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_project")),
     )
     op.create_table(
         "hosts",
@@ -68,10 +68,10 @@ def upgrade() -> None:
         sa.Column("audits_passed", sa.BigInteger(), nullable=False),
         sa.Column("strikes", sa.Double(), nullable=False),
         sa.Column("setbacks", sa.JSON(), nullable=False),
-        sa.ForeignKeyConstraint(["invite_id"], ["invites.id"], name="fk_hosts_invite_id"),
-        sa.PrimaryKeyConstraint("id", name="pk_hosts"),
-        sa.UniqueConstraint("page_hash", name="uq_hosts_page_hash"),
-        sa.UniqueConstraint("token_hash", name="uq_hosts_token_hash"),
+        sa.ForeignKeyConstraint(["invite_id"], ["invites.id"], name=op.f("fk_hosts_invite_id")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_hosts")),
+        sa.UniqueConstraint("page_hash", name=op.f("uq_hosts_page_hash")),
+        sa.UniqueConstraint("token_hash", name=op.f("uq_hosts_token_hash")),
     )
     op.create_table(
         "sweeps",
@@ -101,9 +101,9 @@ def upgrade() -> None:
         sa.Column("failed", sa.BigInteger(), nullable=False),
         sa.Column("steps", sa.BigInteger(), nullable=False),
         sa.Column("steps_done", sa.BigInteger(), nullable=False),
-        sa.ForeignKeyConstraint(["owner_id"], ["accounts.id"], name="fk_sweeps_owner_id"),
-        sa.PrimaryKeyConstraint("id", name="pk_sweeps"),
-        sa.UniqueConstraint("owner_id", "name", name="uq_sweeps_owner_id_name"),
+        sa.ForeignKeyConstraint(["owner_id"], ["accounts.id"], name=op.f("fk_sweeps_owner_id")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_sweeps")),
+        sa.UniqueConstraint("owner_id", "name", name=op.f("uq_sweeps_owner_id_name")),
     )
     op.create_index(
         "ix_sweeps_waiting",
@@ -119,8 +119,8 @@ def upgrade() -> None:
         sa.Column("sha256", sa.String(), nullable=False),
         sa.Column("size", sa.BigInteger(), nullable=False),
         sa.Column("uploaded_at", sa.Double(), nullable=False),
-        sa.ForeignKeyConstraint(["owner_id"], ["accounts.id"], name="fk_uploads_owner_id"),
-        sa.PrimaryKeyConstraint("owner_id", "sha256", name="pk_uploads"),
+        sa.ForeignKeyConstraint(["owner_id"], ["accounts.id"], name=op.f("fk_uploads_owner_id")),
+        sa.PrimaryKeyConstraint("owner_id", "sha256", name=op.f("pk_uploads")),
     )
     op.create_table(
         "shapes",
@@ -134,9 +134,9 @@ def upgrade() -> None:
         sa.Column("waiting", sa.BigInteger(), nullable=False),
         sa.Column("failed_on", sa.JSON(), nullable=False),
         sa.Column("error", sa.String(), nullable=True),
-        sa.ForeignKeyConstraint(["sweep_id"], ["sweeps.id"], name="fk_shapes_sweep_id"),
-        sa.PrimaryKeyConstraint("id", name="pk_shapes"),
-        sa.UniqueConstraint("sweep_id", "key", name="uq_shapes_sweep_id_key"),
+        sa.ForeignKeyConstraint(["sweep_id"], ["sweeps.id"], name=op.f("fk_shapes_sweep_id")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_shapes")),
+        sa.UniqueConstraint("sweep_id", "key", name=op.f("uq_shapes_sweep_id_key")),
     )
     op.create_index(
         "ix_shapes_waiting",
@@ -168,21 +168,23 @@ def upgrade() -> None:
         sa.Column("verdict", sa.String(), nullable=True),
         sa.Column("credit_flop", sa.Double(), nullable=False),
         sa.Column("credited", sa.Boolean(), nullable=False),
-        sa.ForeignKeyConstraint(["host_id"], ["hosts.id"], name="fk_leases_host_id"),
-        sa.ForeignKeyConstraint(["shape_id"], ["shapes.id"], name="fk_leases_shape_id"),
-        sa.ForeignKeyConstraint(["sweep_id"], ["sweeps.id"], name="fk_leases_sweep_id"),
-        sa.PrimaryKeyConstraint("id", name="pk_leases"),
+        sa.ForeignKeyConstraint(["host_id"], ["hosts.id"], name=op.f("fk_leases_host_id")),
+        sa.ForeignKeyConstraint(["shape_id"], ["shapes.id"], name=op.f("fk_leases_shape_id")),
+        sa.ForeignKeyConstraint(["sweep_id"], ["sweeps.id"], name=op.f("fk_leases_sweep_id")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_leases")),
     )
-    op.create_index("ix_leases_host_id_stage", "leases", ["host_id", "stage"], unique=False)
-    op.create_index("ix_leases_stage_deadline", "leases", ["stage", "deadline"], unique=False)
+    op.create_index(op.f("ix_leases_host_id_stage"), "leases", ["host_id", "stage"], unique=False)
+    op.create_index(op.f("ix_leases_stage_deadline"), "leases", ["stage", "deadline"], unique=False)
     op.create_index(
-        "ix_leases_stage_twinned_granted_at",
+        op.f("ix_leases_stage_twinned_granted_at"),
         "leases",
         ["stage", "twinned", "granted_at"],
         unique=False,
     )
-    op.create_index("ix_leases_sweep_id_stage", "leases", ["sweep_id", "stage"], unique=False)
-    op.create_index("ix_leases_verdict_host_id", "leases", ["verdict", "host_id"], unique=False)
+    op.create_index(op.f("ix_leases_sweep_id_stage"), "leases", ["sweep_id", "stage"], unique=False)
+    op.create_index(
+        op.f("ix_leases_verdict_host_id"), "leases", ["verdict", "host_id"], unique=False
+    )
     op.create_table(
         "runs",
         sa.Column("id", _ID, nullable=False),
@@ -210,26 +212,26 @@ def upgrade() -> None:
         sa.Column("val_accuracy", sa.Double(), nullable=True),
         sa.Column("test_accuracy", sa.Double(), nullable=True),
         sa.CheckConstraint(
-            "(stage = 'running') = (lease_id IS NOT NULL)", name="ck_runs_leased_if_running"
+            "(stage = 'running') = (lease_id IS NOT NULL)", name=op.f("ck_runs_leased_if_running")
         ),
         sa.CheckConstraint(
-            "(stage = 'scoring') = (due_at IS NOT NULL)", name="ck_runs_due_if_scoring"
+            "(stage = 'scoring') = (due_at IS NOT NULL)", name=op.f("ck_runs_due_if_scoring")
         ),
         sa.CheckConstraint(
-            "(head_step = 0) = (head_states IS NULL)", name="ck_runs_head_has_a_state"
+            "(head_step = 0) = (head_states IS NULL)", name=op.f("ck_runs_head_has_a_state")
         ),
         sa.CheckConstraint(
-            "head_step >= 0 AND head_step <= target_step", name="ck_runs_head_within_target"
+            "head_step >= 0 AND head_step <= target_step", name=op.f("ck_runs_head_within_target")
         ),
         sa.CheckConstraint(
-            "twin_id IS NULL OR lease_id IS NOT NULL", name="ck_runs_twin_of_a_lease"
+            "twin_id IS NULL OR lease_id IS NOT NULL", name=op.f("ck_runs_twin_of_a_lease")
         ),
-        sa.ForeignKeyConstraint(["shape_id"], ["shapes.id"], name="fk_runs_shape_id"),
-        sa.ForeignKeyConstraint(["sweep_id"], ["sweeps.id"], name="fk_runs_sweep_id"),
-        sa.PrimaryKeyConstraint("id", name="pk_runs"),
+        sa.ForeignKeyConstraint(["shape_id"], ["shapes.id"], name=op.f("fk_runs_shape_id")),
+        sa.ForeignKeyConstraint(["sweep_id"], ["sweeps.id"], name=op.f("fk_runs_sweep_id")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_runs")),
     )
     op.create_index(
-        "ix_runs_due_at",
+        op.f("ix_runs_due_at"),
         "runs",
         ["due_at"],
         unique=False,
@@ -237,14 +239,14 @@ def upgrade() -> None:
         postgresql_where=sa.text("due_at IS NOT NULL"),
     )
     op.create_index(
-        "ix_runs_shape_id_stage_head_step_id",
+        op.f("ix_runs_shape_id_stage_head_step_id"),
         "runs",
         ["shape_id", "stage", "head_step", "id"],
         unique=False,
     )
-    op.create_index("ix_runs_sweep_id_id", "runs", ["sweep_id", "id"], unique=False)
+    op.create_index(op.f("ix_runs_sweep_id_id"), "runs", ["sweep_id", "id"], unique=False)
     op.create_index(
-        "ix_runs_sweep_id_val_loss",
+        op.f("ix_runs_sweep_id_val_loss"),
         "runs",
         ["sweep_id", "val_loss"],
         unique=False,
@@ -265,11 +267,11 @@ def upgrade() -> None:
         sa.Column("stage", sa.String(), nullable=False),
         sa.Column("due_at", sa.Double(), nullable=False),
         sa.Column("attempts", sa.BigInteger(), nullable=False),
-        sa.ForeignKeyConstraint(["lease_id"], ["leases.id"], name="fk_audits_lease_id"),
-        sa.PrimaryKeyConstraint("id", name="pk_audits"),
+        sa.ForeignKeyConstraint(["lease_id"], ["leases.id"], name=op.f("fk_audits_lease_id")),
+        sa.PrimaryKeyConstraint("id", name=op.f("pk_audits")),
     )
-    op.create_index("ix_audits_lease_id", "audits", ["lease_id"], unique=False)
-    op.create_index("ix_audits_stage_due_at", "audits", ["stage", "due_at"], unique=False)
+    op.create_index(op.f("ix_audits_lease_id"), "audits", ["lease_id"], unique=False)
+    op.create_index(op.f("ix_audits_stage_due_at"), "audits", ["stage", "due_at"], unique=False)
     op.create_table(
         "rungs",
         sa.Column("run_id", _ID, nullable=False),
@@ -277,11 +279,11 @@ def upgrade() -> None:
         sa.Column("sweep_id", sa.BigInteger(), nullable=False),
         sa.Column("loss", sa.Double(), nullable=False),
         sa.Column("promoted", sa.Boolean(), nullable=False),
-        sa.ForeignKeyConstraint(["run_id"], ["runs.id"], name="fk_rungs_run_id"),
-        sa.PrimaryKeyConstraint("run_id", "epoch", name="pk_rungs"),
+        sa.ForeignKeyConstraint(["run_id"], ["runs.id"], name=op.f("fk_rungs_run_id")),
+        sa.PrimaryKeyConstraint("run_id", "epoch", name=op.f("pk_rungs")),
     )
     op.create_index(
-        "ix_rungs_sweep_id_epoch_loss", "rungs", ["sweep_id", "epoch", "loss"], unique=False
+        op.f("ix_rungs_sweep_id_epoch_loss"), "rungs", ["sweep_id", "epoch", "loss"], unique=False
     )
     op.create_table(
         "segments",
@@ -291,7 +293,7 @@ def upgrade() -> None:
         sa.Column("lease_id", sa.String(), nullable=False),
         sa.Column("states", sa.String(), nullable=False),
         sa.Column("size", sa.BigInteger(), nullable=True),
-        sa.CheckConstraint("end_step > start_step", name="ck_segments_moves_forward"),
-        sa.ForeignKeyConstraint(["run_id"], ["runs.id"], name="fk_segments_run_id"),
-        sa.PrimaryKeyConstraint("run_id", "start_step", name="pk_segments"),
+        sa.CheckConstraint("end_step > start_step", name=op.f("ck_segments_moves_forward")),
+        sa.ForeignKeyConstraint(["run_id"], ["runs.id"], name=op.f("fk_segments_run_id")),
+        sa.PrimaryKeyConstraint("run_id", "start_step", name=op.f("pk_segments")),
     )
