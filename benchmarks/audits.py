@@ -1,6 +1,6 @@
 """How often honest work fails an audit, how often half-done work does, and what checking costs.
 
-    python -m benchmarks.audits DATA
+python -m benchmarks.audits DATA
 """
 
 import itertools
@@ -32,7 +32,9 @@ _PAIRS: tuple[tuple[EngineName, EngineName, int], ...] = (
 )
 
 
-def _stretches(shape: Shape, dataset: Dataset, engine: EngineName) -> Iterator[tuple[Run, State, State]]:
+def _stretches(
+    shape: Shape, dataset: Dataset, engine: EngineName
+) -> Iterator[tuple[Run, State, State]]:
     runs = [Run.of(shape, seed, lr) for seed, lr in enumerate(_RATES)]
     states = [starting_state(shape, run.seed) for run in runs]
     cohort = Cohort(shape, runs, states, dataset, Method(engine=engine), marked=True)
@@ -71,7 +73,9 @@ def main(data: Path) -> None:
         print(f"{name}: scoring and auditing take {cost:.1%} of the training's time")
         shape = shape.model_copy(update={"epochs": 100})
         for host, server, count in _PAIRS:
-            for run, start, end in itertools.islice(_stretches(shape, dataset, host), count * len(_RATES)):
+            for run, start, end in itertools.islice(
+                _stretches(shape, dataset, host), count * len(_RATES)
+            ):
                 replay = Replay(shape, run, dataset, Method(engine=server))
                 honest.append(replay.distance(start, end))
                 if len(honest) % 10 == 0 and server == "fused":

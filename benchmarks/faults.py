@@ -50,7 +50,9 @@ SWEEP = {
 
 
 class Trial:
-    def __init__(self, owned: Programs, seed: int, database: str | None = None, restart: str | None = None) -> None:
+    def __init__(
+        self, owned: Programs, seed: int, database: str | None = None, restart: str | None = None
+    ) -> None:
         self._owned, self._dice, self._seeds = owned, random.Random(seed), 0
         self._location = Location(folder=owned.folder / "project", database=database)
         self._seen: set[psutil.Process] = set()
@@ -58,9 +60,18 @@ class Trial:
         self.injected = Counter[str]()
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        self._serving = ["--port", port, "--lease-seconds", 15, *(["--database", database] if database else [])]
+        self._serving = [
+            "--port",
+            port,
+            "--lease-seconds",
+            15,
+            *(["--database", database] if database else []),
+        ]
         (scratch := owned.folder / "tmp").mkdir()
-        owned.environment |= {"PYTHONPATH": str(Path(__file__).with_name("hurried")), "TMPDIR": str(scratch)}
+        owned.environment |= {
+            "PYTHONPATH": str(Path(__file__).with_name("hurried")),
+            "TMPDIR": str(scratch),
+        }
         self._processes = {"server": owned.serve(*self._serving)}
         self._proxy, self._project = FaultyProxy(port), Project(owned.url, owned.token)
         self._widen()
@@ -76,10 +87,15 @@ class Trial:
             "full disk": self._fill_disk,
             "truncated file": self._truncate,
             "clock jump": self._move_clock,
-            **{name: self._arming(name) for name in ("dropped reply", "cut transfer", "corrupted transfer")},
+            **{
+                name: self._arming(name)
+                for name in ("dropped reply", "cut transfer", "corrupted transfer")
+            },
         }
         if restart:
-            self.faults["database restart"] = lambda: subprocess.run(shlex.split(restart), check=True, capture_output=True)
+            self.faults["database restart"] = lambda: subprocess.run(
+                shlex.split(restart), check=True, capture_output=True
+            )
 
     def inject(self, count: int) -> None:
         """Each kind in turn, shuffled. One that finds nothing to strike is tried again later."""
@@ -108,7 +124,11 @@ class Trial:
     def _revive(self) -> None:
         for name in ("server", *HOSTS):
             if name not in self._processes or self._processes[name].poll() is not None:
-                command = ["run"] if name in HOSTS else ["serve", "--dir", self._location.folder, *self._serving]
+                command = (
+                    ["run"]
+                    if name in HOSTS
+                    else ["serve", "--dir", self._location.folder, *self._serving]
+                )
                 self._processes[name] = self._owned.start(*command, home=name)
             self._seen.update(family_of(self._processes[name].pid))
 
@@ -116,7 +136,9 @@ class Trial:
         return self._dice.choice(list(self._processes.values()))
 
     def _some_child(self, *names: str) -> psutil.Process:
-        return self._dice.choice([p for name in names for p in family_of(self._processes[name].pid)[1:]])
+        return self._dice.choice(
+            [p for name in names for p in family_of(self._processes[name].pid)[1:]]
+        )
 
     def _arming(self, name: str) -> Callable[[], None]:
         return lambda: self._proxy.armed.update([name])
@@ -128,7 +150,9 @@ class Trial:
         def limit(size: int) -> None:
             for process in family_of(pid):
                 with suppress(OSError):
-                    resource.prlimit(process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+                    resource.prlimit(
+                        process.pid, resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY)
+                    )
 
         limit(100)
         self._spells.append(threading.Timer(_SPELL_SECONDS, limit, [resource.RLIM_INFINITY]))
@@ -142,7 +166,9 @@ class Trial:
 
     def _move_clock(self) -> None:
         offset = self._dice.choice([0, 3600, -3600, 30 * 86_400, -30 * 86_400])
-        (self._owned.home(self._dice.choice(list(self._processes))) / "clock").write_text(str(offset))
+        (self._owned.home(self._dice.choice(list(self._processes))) / "clock").write_text(
+            str(offset)
+        )
 
     def finish(self) -> list[str]:
         """Let the sweep end, stop everything, and give all that is wrong."""
@@ -170,10 +196,17 @@ class Trial:
     def _check_ledger(self) -> Iterator[str]:
         storage = Storage(self._location)
         with storage.database.reading() as session:
-            runs, hosts = session.scalars(select(RunRow)).all(), session.scalars(select(HostRow)).all()
+            runs, hosts = (
+                session.scalars(select(RunRow)).all(),
+                session.scalars(select(HostRow)).all(),
+            )
             shape, sweep = runs[0].shape_row.shape, session.scalars(select(SweepRow)).one()
-            lengths = select(SegmentRow.run_id, func.sum(SegmentRow.end_step - SegmentRow.start_step))
-            steps: dict[int, Any] = {row[0]: row[1] for row in session.execute(lengths.group_by(SegmentRow.run_id))}
+            lengths = select(
+                SegmentRow.run_id, func.sum(SegmentRow.end_step - SegmentRow.start_step)
+            )
+            steps: dict[int, Any] = {
+                row[0]: row[1] for row in session.execute(lengths.group_by(SegmentRow.run_id))
+            }
         self.runs = len(runs)
         if (len(runs), sweep.done) != (2 * self._seeds,) * 2:
             yield f"of {2 * self._seeds} runs, there are {len(runs)}, and {sweep.done} are done"
@@ -182,13 +215,21 @@ class Trial:
         yield from (f"host {host.id} is blamed" for host in hosts if host.strikes or host.blocked)
         header = UnitHeader(shape=shape, dataset="", start_step=0, target_step=shape.steps)
         dataset, calm = read_dataset(storage.blobs.path(sweep.dataset)), self._owned.folder / "calm"
-        Trainer(Unit(header, [run.run for run in runs], {}), dataset, {}, calm, Method(engine="fused")).train()
+        Trainer(
+            Unit(header, [run.run for run in runs], {}), dataset, {}, calm, Method(engine="fused")
+        ).train()
         for run in runs:
             if run.stage != "done" or steps[run.id] != shape.steps:
                 yield f"run {run.key} is {run.stage}, with {steps.get(run.id)} steps: {run.error}"
                 continue
-            ours, expected = (read_states(p, [run.key])[run.key] for p in (storage.blobs.path(str(run.head_states)), calm))
-            if not (np.array_equal(ours.weights, expected.weights) and np.array_equal(ours.curve, expected.curve)):
+            ours, expected = (
+                read_states(p, [run.key])[run.key]
+                for p in (storage.blobs.path(str(run.head_states)), calm)
+            )
+            if not (
+                np.array_equal(ours.weights, expected.weights)
+                and np.array_equal(ours.curve, expected.curve)
+            ):
                 yield f"run {run.key} differs from an undisturbed one"
 
     def _check_leftovers(self) -> Iterator[str]:

@@ -145,9 +145,7 @@ class Crowd:
         print(f"{title}: statuses {dict(self.statuses)}")
         for kind, own in {**self.seconds, "all": every}.items():
             median, high = 1e3 * np.percentile(own, [50, 99])
-            print(
-                f"  {kind:<10} {len(own):>6}, median {median:6.1f} ms, 99% under {high:6.1f} ms"
-            )
+            print(f"  {kind:<10} {len(own):>6}, median {median:6.1f} ms, 99% under {high:6.1f} ms")
         self.seconds.clear()
         self.statuses.clear()
 

@@ -49,7 +49,10 @@ class Trained:
 
     @property
     def best(self) -> dict[str, str]:
-        return min((row for row in self.rows if row["status"] == "done"), key=lambda row: float(row["val_loss"]))
+        return min(
+            (row for row in self.rows if row["status"] == "done"),
+            key=lambda row: float(row["val_loss"]),
+        )
 
     @property
     def memory(self) -> str:
@@ -101,12 +104,16 @@ def _bare_seconds(shapes: list[tuple[Shape, int]], dataset: Dataset) -> float:
 
 def _on_every_core(work: Any, *arguments: object) -> float:
     with ProcessPoolExecutor(CORES) as pool:
-        return statistics.fmean(job.result() for job in [pool.submit(work, *arguments) for _ in range(CORES)])
+        return statistics.fmean(
+            job.result() for job in [pool.submit(work, *arguments) for _ in range(CORES)]
+        )
 
 
 def _against_the_bare_engine(sweep: Mapping[str, Any]) -> None:
     bare, trained = _on_every_core(_bare_seconds, *_loaded(sweep)) / CORES, train(sweep)
-    print(f"{len(trained.rows)} runs took {trained.seconds:.0f} s, and the bare engine {bare:.0f} s: {bare / trained.seconds:.0%}")
+    print(
+        f"{len(trained.rows)} runs took {trained.seconds:.0f} s, and the bare engine {bare:.0f} s: {bare / trained.seconds:.0%}"
+    )
 
 
 @click.group()
@@ -120,10 +127,15 @@ def stock(data: Path) -> None:
     """128 CoinFT runs from a cold start, beside plain PyTorch once a core."""
     sweep = example("coinft", data, seeds=128)
     [(shape, _)], dataset = _loaded(sweep)
-    theirs, trained = 3600 * CORES / _on_every_core(_stock_seconds, shape, dataset), train(sweep, warm=False)
+    theirs, trained = (
+        3600 * CORES / _on_every_core(_stock_seconds, shape, dataset),
+        train(sweep, warm=False),
+    )
     ours = 3600 * 128 / trained.seconds
     print(f"Runs an hour: {ours:,.0f} against {theirs:,.0f}, or {ours / theirs:.1f} times")
-    print(f"Median validation MSE: {statistics.median(trained.column('val_loss')):.4f}. {trained.memory}")
+    print(
+        f"Median validation MSE: {statistics.median(trained.column('val_loss')):.4f}. {trained.memory}"
+    )
 
 
 @main.command()
@@ -145,12 +157,17 @@ def widths(data: Path) -> None:
 @_data
 def halving(data: Path) -> None:
     """A random search on USPS, in full and by successive halving."""
-    parameters = {"width": {"values": [16, 32, 64, 128]}, "lr": {"min": 1e-5, "max": 1e-1, "scale": "log"}}
+    parameters = {
+        "width": {"values": [16, 32, 64, 128]},
+        "lr": {"min": 1e-5, "max": 1e-1, "scale": "log"},
+    }
     sweep = example("usps", data, parameters=parameters, samples=81, seeds=1)
     sweep["training"]["epochs"] = 27
     for name, changes in (("full", {}), ("halving", {"halving": {"factor": 3}})):
         trained = train(sweep | changes)
-        figures = {key: round(float(trained.best[key]), 4) for key in ("val_accuracy", "test_accuracy")}
+        figures = {
+            key: round(float(trained.best[key]), 4) for key in ("val_accuracy", "test_accuracy")
+        }
         print(f"{name}: {sum(trained.column('epochs_trained')):.0f} epochs, {figures}")
 
 
@@ -159,14 +176,18 @@ def halving(data: Path) -> None:
 def cnn(data: Path) -> None:
     """The small convolutional network on USPS."""
     trained = train(example("usps-cnn", data))
-    print(f"Test accuracies: {np.round(trained.column('test_accuracy'), 3)}, in {trained.seconds:.0f} s")
+    print(
+        f"Test accuracies: {np.round(trained.column('test_accuracy'), 3)}, in {trained.seconds:.0f} s"
+    )
 
 
 @main.command()
 def latch() -> None:
     """The xor machine at full size."""
     trained = train(read_yaml(Path(__file__).parents[1] / "examples/latch.yaml").value)
-    print(f"Validation losses {trained.column('val_loss')} after {trained.column('epochs_trained')} epochs")
+    print(
+        f"Validation losses {trained.column('val_loss')} after {trained.column('epochs_trained')} epochs"
+    )
     print(trained.memory)
 
 
@@ -175,26 +196,52 @@ def latch() -> None:
 def large(gigabytes: float) -> None:
     """Every process's memory, for a file far larger than it."""
     with programs() as owned:
-        rows, block = int(gigabytes * 1e9 / 4096), np.random.default_rng(0).random((10_000, 1024), "f4")
+        rows, block = (
+            int(gigabytes * 1e9 / 4096),
+            np.random.default_rng(0).random((10_000, 1024), "f4"),
+        )
         with h5py.File(path := owned.folder / "large.h5", "w") as file:
             x, file["y"] = file.create_dataset("x", (rows, 1024), "f4"), np.arange(rows) % 2
             for start in range(0, rows, len(block)):
                 x[start : start + len(block)] = block[: rows - start]
         data = {"train": {"file": str(path), "x": "x", "y": "y"}}
         model = [{"linear": 16}, "relu", {"linear": "output"}]
-        trained = train({"name": "large", "task": "classification", "data": data, "model": model, "training": {"epochs": 1}})
+        trained = train(
+            {
+                "name": "large",
+                "task": "classification",
+                "data": data,
+                "model": model,
+                "training": {"epochs": 1},
+            }
+        )
     print(f"{trained.seconds:.0f} s. {trained.memory}")
 
 
 def _epoch_cost(runs: int, rows: int, length: int) -> np.ndarray:
     latch = WORKLOADS["latch"]
     network = Network(input=(length, 9), layers=latch.network.layers)
-    shape = Shape(data="", rows=rows, task="regression", network=network, loss="mse", optimizer="adam", batch_size=128, epochs=9)
+    shape = Shape(
+        data="",
+        rows=rows,
+        task="regression",
+        network=network,
+        loss="mse",
+        optimizer="adam",
+        batch_size=128,
+        epochs=9,
+    )
     tracemalloc.start()
     rows_made = random_rows(shape)
     dataset = Dataset(None, {"train": rows_made, "validation": rows_made[: rows // 8]})  # type: ignore[arg-type]
     own = [Run.of(shape, seed, LR) for seed in range(runs)]
-    cohort = Cohort(shape, own, [starting_state(shape, run.seed) for run in own], dataset, Method(engine="fused"))
+    cohort = Cohort(
+        shape,
+        own,
+        [starting_state(shape, run.seed) for run in own],
+        dataset,
+        Method(engine="fused"),
+    )
     cohort.advance(shape.epoch_steps)
     peak, times = tracemalloc.get_traced_memory()[1], []
     tracemalloc.stop()
@@ -209,9 +256,15 @@ def _epoch_cost(runs: int, rows: int, length: int) -> np.ndarray:
 def scaling() -> None:
     """An epoch of the latch network, with ten times the runs, the rows and the length."""
     base = [_epoch_cost(1, 256, 1024) for _ in range(2)][1]
-    for name, sizes in (("runs", (10, 256, 1024)), ("rows", (1, 2560, 1024)), ("length", (1, 256, 10_240))):
+    for name, sizes in (
+        ("runs", (10, 256, 1024)),
+        ("rows", (1, 2560, 1024)),
+        ("length", (1, 256, 10_240)),
+    ):
         seconds, memory = _epoch_cost(*sizes) / base
-        print(f"Ten times the {name}: {seconds:.1f} times the time, and {memory:.1f} times the memory")
+        print(
+            f"Ten times the {name}: {seconds:.1f} times the time, and {memory:.1f} times the memory"
+        )
 
 
 @main.command()
@@ -225,7 +278,9 @@ def idle() -> None:
         time.sleep(15)
         daemon.cpu_percent()
         time.sleep(45)
-        print(f"{daemon.cpu_percent():.2f}% of a core, {daemon.memory_info().rss / 1e6:.0f} MB, {len(daemon.children())} children")
+        print(
+            f"{daemon.cpu_percent():.2f}% of a core, {daemon.memory_info().rss / 1e6:.0f} MB, {len(daemon.children())} children"
+        )
 
 
 if __name__ == "__main__":

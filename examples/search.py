@@ -1,7 +1,7 @@
 """Build a random search in Python, let successive halving prune it, and use the best network.
 
-    export MLCRUNCH_SERVER=... MLCRUNCH_TOKEN=...
-    python examples/search.py
+export MLCRUNCH_SERVER=... MLCRUNCH_TOKEN=...
+python examples/search.py
 """
 
 import os

@@ -1,7 +1,7 @@
 """Submit a sweep file, wait for it, and save the results.
 
-    export MLCRUNCH_SERVER=... MLCRUNCH_TOKEN=...
-    python examples/submit.py examples/latch.yaml out
+export MLCRUNCH_SERVER=... MLCRUNCH_TOKEN=...
+python examples/submit.py examples/latch.yaml out
 """
 
 import os

@@ -32,7 +32,9 @@ def train(folder: Path, sweep: dict[str, object]) -> list[dict[str, str]]:
 
 
 def weights_of(path: Path) -> np.ndarray:
-    return torch.nn.utils.parameters_to_vector(mlcrunch.load_model(path).parameters()).detach().numpy()
+    return (
+        torch.nn.utils.parameters_to_vector(mlcrunch.load_model(path).parameters()).detach().numpy()
+    )
 
 
 def main(folder: Path) -> None:

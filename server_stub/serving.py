@@ -22,7 +22,6 @@ from workunits.errors import InputError
 from workunits.wire.address import join_address, split_address
 
 
-
 @dataclass(frozen=True)
 class Listening:
     host: str = "127.0.0.1"

@@ -12,7 +12,6 @@ settings.register_profile(
     "seeded",
     derandomize=True,
     deadline=None,
-    database=None, phases=["generate"],
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")

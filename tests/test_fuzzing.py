@@ -4,7 +4,7 @@ import contextlib
 import json
 
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from client.preferences import boinc, load_preferences
@@ -12,7 +12,7 @@ from client.preferences.schema import Preferences
 from client.preferences.settings import flatten, nest, settings_in_force
 from client.preferences.template import render
 from mlcrunch.importer.schema import DataSpec
-from tests.support.builders import make_runs, make_shape, make_unit
+from tests.support.builders import make_shape
 from workunits.errors import InputError
 from workunits.formats.state import check_state, encode_states, read_states, starting_state
 from workunits.spec.data import DatasetInfo
@@ -23,11 +23,65 @@ from workunits.spec.sweep import SweepSpec, Training
 from workunits.wire.address import split_address
 
 EFFORT = settings(max_examples=400)
-PIECES = ["0", "1", "9" * 40, "-", ",", ".", "e", "e99", "%", " ", "GB", "/s", "h", "m", ":", "mon", "off", "$p", "²", "٣", "nan"]
+PIECES = [
+    "0",
+    "1",
+    "9" * 40,
+    "-",
+    ",",
+    ".",
+    "e",
+    "e99",
+    "%",
+    " ",
+    "GB",
+    "/s",
+    "h",
+    "m",
+    ":",
+    "mon",
+    "off",
+    "$p",
+    "²",
+    "٣",
+    "nan",
+]
 WORDS = st.lists(st.sampled_from(PIECES), max_size=4).map("".join)
-SCALARS = st.one_of(WORDS, st.integers(-2, 9), st.sampled_from([0.5, -1e-9, 1e300, float("nan"), float("inf")]), st.booleans(), st.none(), st.just(2**70))
-KEYS = ["size", "layers", "kernel", "stride", "padding", "heads", "tokens", "kind", "gamma", "warmup_epochs", "x", "y", "dataset", "columns", "file", "0", "enabled"]
-VALUES = st.recursive(SCALARS, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from([*KEYS, *KINDS]), inner, max_size=2), max_leaves=5)
+SCALARS = st.one_of(
+    WORDS,
+    st.integers(-2, 9),
+    st.sampled_from([0.5, -1e-9, 1e300, float("nan"), float("inf")]),
+    st.booleans(),
+    st.none(),
+    st.just(2**70),
+)
+KEYS = [
+    "size",
+    "layers",
+    "kernel",
+    "stride",
+    "padding",
+    "heads",
+    "tokens",
+    "kind",
+    "gamma",
+    "warmup_epochs",
+    "x",
+    "y",
+    "dataset",
+    "columns",
+    "file",
+    "0",
+    "enabled",
+]
+VALUES = st.recursive(
+    SCALARS,
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from([*KEYS, *KINDS]), inner, max_size=2)
+    ),
+    max_leaves=5,
+)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +106,9 @@ def test_a_preference_is_refused_or_can_be_shown_and_written_again(path, key, va
 
 
 @EFFORT
-@given(st.binary(max_size=30) | st.text("ab:-[]{},&*!|>'\"#?%\\ \t\n0x", max_size=30).map(str.encode))
+@given(
+    st.binary(max_size=30) | st.text("ab:-[]{},&*!|>'\"#?%\\ \t\n0x", max_size=30).map(str.encode)
+)
 @example(b'a: "\\U99999999"')
 def test_yaml(path, content):
     path.write_bytes(content)
@@ -62,14 +118,23 @@ def test_yaml(path, content):
 
 @EFFORT
 @given(
-    st.lists(st.sampled_from(list(KINDS)) | st.dictionaries(st.sampled_from(list(KINDS)), VALUES, max_size=1), max_size=2),
+    st.lists(
+        st.sampled_from(list(KINDS))
+        | st.dictionaries(st.sampled_from(list(KINDS)), VALUES, max_size=1),
+        max_size=2,
+    ),
     st.dictionaries(st.sampled_from(list(Training.model_fields)), VALUES, max_size=1),
     st.lists(VALUES, max_size=2),
 )
 def test_a_sweep(model, training, values):
     data = DatasetInfo(task="regression", input=(4, 4), output=(2,), rows={"train": 9}, tokens=3)
     parameters = {"p": {"values": values}} if "$p" in repr((model, training)) else {}
-    sweep = {"name": "s", "task": "regression", "model": [*model, "flatten", {"linear": 2}], "training": training}
+    sweep = {
+        "name": "s",
+        "task": "regression",
+        "model": [*model, "flatten", {"linear": 2}],
+        "training": training,
+    }
     with contextlib.suppress(InputError):
         for shape, _ in survey(parse(SweepSpec, sweep | {"parameters": parameters}), data):
             assert 0 <= shape.lr_factors(shape.steps - 1, 1)[0] <= 1
@@ -83,9 +148,21 @@ def test_a_data_section(key, value):
 
 
 @EFFORT
-@given(st.lists(st.tuples(st.sampled_from([*boinc._SIMPLE, "start_hour", "gpu_usage", "exclusive_app", "ignore_nvidia_dev"]), WORDS), max_size=3))
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(
+                [*boinc._SIMPLE, "start_hour", "gpu_usage", "exclusive_app", "ignore_nvidia_dev"]
+            ),
+            WORDS,
+        ),
+        max_size=3,
+    )
+)
 def test_whatever_is_taken_from_boinc_is_a_sound_preference(path, entries):
-    path.write_text("<cc_config>" + "".join(f"<{tag}>{text}</{tag}>" for tag, text in entries) + "</cc_config>")
+    path.write_text(
+        "<cc_config>" + "".join(f"<{tag}>{text}</{tag}>" for tag, text in entries) + "</cc_config>"
+    )
     translation = boinc.Translation()
     with contextlib.suppress(InputError):
         translation.add(path)
@@ -96,7 +173,9 @@ def test_whatever_is_taken_from_boinc_is_a_sound_preference(path, entries):
 @given(st.integers(0, 900), st.sampled_from(b'019-"[]{},:FUI\0'))
 def test_a_damaged_states_file(path, at, byte):
     shape = make_shape()
-    content = bytearray(encode_states({"k": starting_state(shape, 0)}).replace(b'step\\": 0', b'step\\": 1'))
+    content = bytearray(
+        encode_states({"k": starting_state(shape, 0)}).replace(b'step\\": 0', b'step\\": 1')
+    )
     content[at] = byte
     path.write_bytes(content)
     with pytest.raises(InputError):  # Its curve is too short, if nothing else is wrong.
@@ -104,7 +183,13 @@ def test_a_damaged_states_file(path, at, byte):
 
 
 @EFFORT
-@given(st.lists(st.sampled_from(["http://", "https://", "a", ":", "9", "[", "]", "#", "sha256=", "@", "/", "?"])).map("".join))
+@given(
+    st.lists(
+        st.sampled_from(
+            ["http://", "https://", "a", ":", "9", "[", "]", "#", "sha256=", "@", "/", "?"]
+        )
+    ).map("".join)
+)
 def test_an_address(text):
     with contextlib.suppress(InputError):
         assert split_address(text)[0].startswith("http")

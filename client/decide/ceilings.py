@@ -35,6 +35,8 @@ def set_ceilings(state: HostState, readings: Readings) -> None:
         cores, ram = cores - device.count, ram - device.count * each
     cpu, wanted = state.devices[CPU], state.preferences.cpu.max_cores
     booked = cores < readings.cores
+    if not (wanted.share or wanted.quantity):
+        cpu.hold = None  # It would stand still without one.
     cpu.memory_bytes = max(0, ram)
     cpu.ceiling = _least(
         cpu,

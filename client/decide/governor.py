@@ -13,8 +13,9 @@ _LADDER = (1, 2, 3, 4, 6, 9, 14, 21, 32, 48, 72, 108, 162, 243, 364, 546)
 _NOISE = 0.05  # of one window's throughput
 _FIRST_WINDOWS = 2  # for a count's first estimate
 _SURE_WINDOWS = 16  # after which a count's estimate is no longer doubted
+_YOUNG_WINDOWS = 100  # after which only a likelier gain is worth leaving the choice for
 _RECHECK_WINDOWS = 40  # between looks at a neighbour
-_STALE_WINDOWS = 3  # what its old estimate is then worth
+_STALE_WINDOWS = 5  # what its old estimate is then worth
 _STEADY_WINDOWS = 4  # at one count, after which a change is taken for drift
 _DRIFT_WEIGHT = 0.15
 _SURPRISE = 0.2  # a miss this large is no noise
@@ -127,12 +128,13 @@ class Governor:
             return None
         best = max(point.bound(-1) for point in known.values())
         to_beat = known[self.choice].throughput / (1 - TOLERANCE)
+        errors = 2 if self.windows < _YOUNG_WINDOWS else 1
         doubted = [
             n
             for n, point in known.items()
             if n != self.choice
             and point.windows < _SURE_WINDOWS
-            and point.bound(2) >= (to_beat if n > self.choice else (1 - TOLERANCE) * best)
+            and point.bound(errors) >= (to_beat if n > self.choice else (1 - TOLERANCE) * best)
         ]
         if self.last_count in doubted:
             return self.last_count

@@ -123,7 +123,7 @@ def _start(state: HostState, unit: HeldUnit, device: Device, now: float) -> Iter
         return
     if pipeline is None:
         state.pipelines_started += 1
-        pipeline = Pipeline(state.pipelines_started, device.id, now, device.mps_percent)
+        pipeline = Pipeline(state.pipelines_started, device.id, now, now, device.mps_percent)
         state.pipelines[pipeline.id] = pipeline
         capability = device.reading.capability if device.reading else None
         yield orders.StartPipeline(pipeline.id, device.id, capability, pipeline.mps_percent)

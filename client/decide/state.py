@@ -47,6 +47,7 @@ class Pipeline:
     id: int
     device: str
     since: float  # when it was last heard, or given an order
+    started_at: float
     mps_percent: int | None = None
     unit: HeldUnit | None = None
     parking: bool = False  # asked to checkpoint its unit and let go of it

@@ -14,6 +14,7 @@ HUNG_SECONDS = 180.0  # of silence from one that was training; or twenty of its 
 START_SECONDS = 900.0  # from one that has yet to take a step
 SPARE_SECONDS = 300.0  # that a parked one is kept while others work: waking beats starting
 IDLE_SECONDS = 20.0  # and while none does
+_SHARE_SECONDS = 20.0  # that one keeps its share: a restart can move units, and so change it again
 
 
 def supervise(state: HostState, now: float) -> Iterator[Order]:
@@ -82,9 +83,12 @@ def _stop_unneeded(
     kept_seconds = SPARE_SECONDS if any(p.working for p in staying) else IDLE_SECONDS
     for pipeline in staying:
         spare = pipeline.unit is None and (surplus > 0 or now - pipeline.since > kept_seconds)
-        # A card's memory is given up at once, and a share under MPS is fixed at a process's start.
-        outdated = device.gpu and (not device.count or pipeline.mps_percent != device.mps_percent)
-        if state.stopping or spare or outdated:
+        # A share under MPS is fixed at a process's start.
+        outdated = (
+            pipeline.mps_percent != device.mps_percent
+            and now - pipeline.started_at >= _SHARE_SECONDS
+        )
+        if state.stopping or spare or outdated or (device.gpu and not device.count):
             surplus -= 1
             yield stop(pipeline, now)
 

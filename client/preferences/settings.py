@@ -18,7 +18,10 @@ class Setting(BaseModel):
 def settings_in_force(loaded: Loaded, server_factor: float | None) -> dict[str, Setting]:
     given = dict(flatten(loaded.preferences.model_dump(exclude_unset=True)))
     settings = {
-        key: Setting(value=value, origin=loaded.origins.get(key.lower(), "the file") if key in given else "default")
+        key: Setting(
+            value=value,
+            origin=loaded.origins.get(key.lower(), "the file") if key in given else "default",
+        )
         for key, value in flatten(loaded.preferences.model_dump())
     }
     if server_factor is not None and FACTOR_KEY not in given:

@@ -2,28 +2,23 @@
 
 import secrets
 import time
-from collections.abc import Callable
-from pathlib import Path
 from typing import TYPE_CHECKING, TypeVar
 
 import click
 
-from mlcrunch.cli import options
-from workunits.errors import InputError
+from mlcrunch.cli import options, upkeep
 from workunits.wording import show_bytes, show_flop, show_seconds
 
 if TYPE_CHECKING:
     from pydantic import BaseModel
 
-    from server_stub.storage import Storage
 
-T = TypeVar("T")
 ReplyT = TypeVar("ReplyT", bound="BaseModel")
 
 _tags = click.option("--tag", "tags", multiple=True, help="It may be repeated.")
 
 
-@click.group()
+@click.group(commands=upkeep.COMMANDS)
 def admin() -> None:
     """Manage a server's invites, accounts, hosts and files."""
 
@@ -43,17 +38,10 @@ def _call(
     )
 
 
-def _typed(flag: str, read: Callable[[str], T], given: str | None) -> T | None:
-    try:
-        return None if given is None else read(given)
-    except ValueError as error:
-        raise InputError(f"{flag}: {error}") from None
-
-
 def _name(context: click.Context, parameter: click.Parameter, name: str | None) -> str:
     from workunits.spec.sweep import check_name
 
-    return str(_typed("NAME", check_name, name or f"invite-{secrets.token_hex(3)}"))
+    return str(options.typed("NAME", check_name, name or f"invite-{secrets.token_hex(3)}"))
 
 
 @admin.command()
@@ -81,7 +69,7 @@ def invite(
 
     code, seconds = (
         None if is_open else secrets.token_hex(20),
-        _typed("--expires", duration_seconds, expires),
+        options.typed("--expires", duration_seconds, expires),
     )
     terms = {"code": code, "uses": uses, "seconds": seconds, "tags": tags, "trusted": trusted}
     _call(server, token, "PUT", f"invites/{name}", wire.Invite, parse(wire.InviteTerms, terms))
@@ -139,7 +127,11 @@ def account(
 
     known = _call(server, token, "GET", "accounts", wire.Accounts).accounts
     made = secrets.token_hex(20) if new_token or all(one.name != name for one in known) else None
-    change = {"token": made, "role": role, "quota_bytes": _typed("--quota", size_bytes, quota)}
+    change = {
+        "token": made,
+        "role": role,
+        "quota_bytes": options.typed("--quota", size_bytes, quota),
+    }
     now = _call(
         server, token, "PUT", f"accounts/{name}", wire.Account, parse(wire.AccountChange, change)
     )
@@ -247,52 +239,6 @@ def host(
         server, token, "PATCH", f"hosts/{number}", wire.Host, parse(wire.HostChange, change)
     )
     click.echo(f"Host {now.id}, {now.name}: {now.standing}; tags: {' '.join(now.tags) or 'none'}")
-
-
-def _open(folder: Path, database: str | None, store: str | None) -> "Storage":
-    from server_stub.storage import Location, Storage
-    from server_stub.upkeep import check_project
-
-    if not (folder / ("" if database else "project.sqlite")).exists():
-        raise InputError(f"{folder} holds no project. Give the --dir that `mlcrunch serve` has.")
-    check_project(storage := Storage(Location(folder=folder, database=database, store=store)))
-    return storage
-
-
-@admin.command()
-@click.option("--dir", "folder", type=options.FOLDER, required=True, help="The project's folder.")
-@click.option("--to", "target", type=options.FOLDER, required=True, help="The backup's.")
-def backup(folder: Path, target: Path) -> None:
-    """Copy a project that is kept in a folder, also while it is served."""
-    from server_stub.upkeep import back_up
-
-    copied = back_up(_open(folder, None, None), target)
-    click.echo(
-        f"Copied the database and {copied:,} new files. To restore: mlcrunch serve --dir {target}"
-    )
-
-
-@admin.command()
-@options.storage
-@click.option("--older-than", default="1d", show_default=True, metavar="TIME")
-def prune(folder: Path, database: str | None, store: str | None, older_than: str) -> None:
-    """Remove the files that nothing needs any more."""
-    from client.preferences.values import duration_seconds
-    from server_stub import upkeep
-
-    seconds = _typed("--older-than", duration_seconds, older_than) or 0.0
-    count, size = upkeep.prune(_open(folder, database, store), seconds)
-    click.echo(f"Removed {count:,} files, with {show_bytes(size)}.")
-
-
-@admin.command("reset-token")
-@options.storage
-def reset_token(folder: Path, database: str | None, store: str | None) -> None:
-    """Give the account `admin` a new token, in DIR/admin.token."""
-    from server_stub.upkeep import reset_admin_token
-
-    reset_admin_token(_open(folder, database, store))
-    click.echo(f"The new token is in {folder / 'admin.token'}. The old one no longer works.")
 
 
 COMMANDS = [admin]

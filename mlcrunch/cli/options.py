@@ -8,6 +8,7 @@ import click
 
 from workunits.errors import InputError
 
+T = TypeVar("T")
 CommandT = TypeVar("CommandT", bound=Callable[..., Any])
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
@@ -75,3 +76,9 @@ def device_ids(names: tuple[str, ...]) -> list[str]:
     return ids
 
 
+def typed(flag: str, read: Callable[[str], T], given: str | None) -> T | None:
+    """A flag's value, read as the preference file reads such values."""
+    try:
+        return None if given is None else read(given)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}") from None

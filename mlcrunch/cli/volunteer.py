@@ -9,6 +9,7 @@ import click
 from mlcrunch.cli import options
 from workunits.errors import InputError
 
+
 @click.command()
 @click.argument("url")
 @click.option("--invite", default="", metavar="CODE", help="From the server's operator.")
@@ -73,10 +74,7 @@ def pause(length: str | None, devices: tuple[str, ...]) -> None:
     from client.home import Home
     from client.preferences.values import duration_seconds
 
-    try:
-        seconds = None if length is None else duration_seconds(length)
-    except ValueError as error:
-        raise InputError(f"--for: {error}") from None
+    seconds = options.typed("--for", duration_seconds, length)
     if seconds == 0:
         raise InputError("--for: a pause must last some time, such as 45m.")
     controls.pause(Home.find(), options.device_ids(devices), seconds)

@@ -91,7 +91,9 @@ def _describe(name: str, column: str | None, field: Field) -> Entry:
         if (distinct == distinct.round()).all() and len(distinct) <= max(
             10, min(1000, entry.rows / 5)
         ):
-            entry.classes = len(distinct) if entry.width == 1 else _one_hot_width(numbers, entry.matlab)
+            entry.classes = (
+                len(distinct) if entry.width == 1 else _one_hot_width(numbers, entry.matlab)
+            )
     return entry
 
 

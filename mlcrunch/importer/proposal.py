@@ -73,7 +73,11 @@ def _siblings(path: Path) -> dict[Split, Path]:
 def _pair(entries: list[Entry]) -> tuple[list[Entry], Entry] | None:
     numeric = sorted((e for e in entries if e.type != "text"), key=lambda e: -e.rows * e.width)
     for x in sorted(numeric, key=lambda entry: bool(_TARGET.search(_own(entry)))):
-        others = [e for e in entries if e is not x and {*_row_counts(e, e.matlab)} & {*_row_counts(x, True)}]
+        others = [
+            e
+            for e in entries
+            if e is not x and {*_row_counts(e, e.matlab)} & {*_row_counts(x, True)}
+        ]
         if others:
             y = min(others, key=lambda e: (not _TARGET.search(_own(e)), not e.classes, e.width))
             single = x.column is not None or x.width == 1

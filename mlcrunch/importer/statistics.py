@@ -47,8 +47,11 @@ class Statistics:
         return float(np.hypot(*self._moments).max())
 
     def scaling(self) -> Scaling:
-        """A constant column is centred, and no more."""
-        mean, deviation = self._moments
+        """A constant column is centred, and no more.
+
+        The figures go into runs' keys, so the last bits, which depend on the machine, are dropped.
+        """
+        mean, deviation = np.vectorize(lambda figure: float(f"{figure:.13g}"))(self._moments)
         deviation[deviation <= 1e-12 * np.abs(mean) + 1e-30] = 1
         return Scaling(axis=self._axis, mean=mean.tolist(), deviation=deviation.tolist())
 

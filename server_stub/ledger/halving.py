@@ -18,7 +18,11 @@ def enter(session: Session, shape: ShapeRow, stopped: Sequence[RunRow]) -> None:
     """Runs have been scored, and these of them stand at a rung."""
     for run in stopped:
         epoch = run.head_step // shape.shape.epoch_steps
-        session.merge(RungRow(run_id=run.id, epoch=epoch, sweep_id=run.sweep_id, loss=run.val_loss, promoted=False))
+        session.merge(
+            RungRow(
+                run_id=run.id, epoch=epoch, sweep_id=run.sweep_id, loss=run.val_loss, promoted=False
+            )
+        )
     keep_going(session, shape.sweep)
 
 
@@ -30,7 +34,11 @@ def keep_going(session: Session, sweep: SweepRow) -> None:
     rungs = select(RungRow.epoch, func.count()).where(own).group_by(RungRow.epoch)
     left = select(RungRow).where(own, RungRow.promoted.is_(False))
     for epoch, count in session.execute(rungs.order_by(RungRow.epoch)).all():
-        ranked = select(RungRow.run_id).where(own, RungRow.epoch == epoch).order_by(RungRow.loss, RungRow.run_id)
+        ranked = (
+            select(RungRow.run_id)
+            .where(own, RungRow.epoch == epoch)
+            .order_by(RungRow.loss, RungRow.run_id)
+        )
         best = left.where(RungRow.epoch == epoch, RungRow.run_id.in_(ranked.limit(count // factor)))
         for entry in session.scalars(best).all():
             _send_on(session, entry)

@@ -1,6 +1,6 @@
 """Whatever happens to a host, its decisions keep `Host.check`, and it recovers."""
 
-from hypothesis import settings
+from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
@@ -101,4 +101,5 @@ class Decisions(RuleBasedStateMachine):
 
 
 TestDecisions = Decisions.TestCase
-TestDecisions.settings = settings(max_examples=60, stateful_step_count=25)
+# Shrinking would take far longer than reading the steps does.
+TestDecisions.settings = settings(max_examples=60, stateful_step_count=25, phases=[Phase.generate])

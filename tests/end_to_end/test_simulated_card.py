@@ -6,10 +6,17 @@ from tests.support.programs import STEADY, is_alive
 
 def test_the_real_daemon_settles_on_a_shared_card_and_frees_it_on_a_pause(programs, tmp_path):
     programs.serve("--workers", 0)
-    programs.run("submit", blobs_sweep(tmp_path, 3000, training={"lr": "$lr", "batch_size": 1, "epochs": 999}))
+    programs.run(
+        "submit",
+        blobs_sweep(
+            tmp_path, 3000, training={"lr": "$lr", "batch_size": 1, "epochs": 999}, seeds=20
+        ),
+    )
     programs.join(preferences=STEADY + "cpu: {max_cores: 0}\ngpu: {run_while_in_use: true}")
     (cards := Cards(tmp_path / "cards")).plug_in(1)
-    programs.environment |= cards.environment | {"PYTHONPATH": str(ROOT / "tests/support/simulated_card")}
+    programs.environment |= cards.environment | {
+        "PYTHONPATH": str(ROOT / "tests/support/simulated_card")
+    }
     programs.start("run")
 
     def settled():

@@ -10,10 +10,10 @@ from contextlib import closing
 import psutil
 import pytest
 
+from benchmarks.programs import eventually
 from tests.support.builders import ROOT, blobs_sweep
 from tests.support.programs import is_alive, read_csv
 from tests.support.services import location_on
-from benchmarks.programs import eventually
 
 LONG = {"rows": 3000, "training": {"lr": "$lr", "batch_size": 1, "epochs": 200}}
 

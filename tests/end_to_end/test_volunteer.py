@@ -59,4 +59,7 @@ def test_the_doctor_checks_every_engine_and_says_why_a_card_cant_be_used(program
     output = programs.run("doctor", "--json", status=1)
     card, cpu = json.JSONDecoder().raw_decode(output)[0]["devices"]
     assert "can't compute on it" in card["problem"]
-    assert {(check["engine"], check["problem"]) for check in cpu["checks"]} == {("fused", None), ("stacked", None)}
+    assert {(check["engine"], check["problem"]) for check in cpu["checks"]} == {
+        ("fused", None),
+        ("stacked", None),
+    }

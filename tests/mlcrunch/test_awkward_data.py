@@ -19,7 +19,10 @@ X, Y = RANDOM.integers(0, 40, (30, 4)).astype("f4"), np.arange(30) % 3
 IMAGES = RANDOM.integers(0, 40, (30, 3, 6, 7)).astype("f4")
 HEAD = {"linear": "output"}
 CNN, RNN = [{"conv2d": 2}, "flatten", HEAD], [{"gru": 2}, "last", HEAD]
-TABLE = np.array([(*x, y, b"id") for x, y in zip(X, Y, strict=True)], [*((c, ">f8") for c in "abcd"), ("kind", "i2"), ("id", "S2")])
+TABLE = np.array(
+    [(*x, y, b"id") for x, y in zip(X, Y, strict=True)],
+    [*((c, ">f8") for c in "abcd"), ("kind", "i2"), ("id", "S2")],
+)
 
 
 def write(path, arrays, **options):
@@ -33,7 +36,13 @@ def write(path, arrays, **options):
 
 def load(folder, arrays, model=(HEAD,), split=None, task="classification", training=None, **data):
     train = {"file": write(folder / "d.h5", arrays), "x": "x", "y": "y"} | (split or {})
-    sweep = {"name": "s", "task": task, "model": model, "training": training or {}, "data": {"train": train, **data}}
+    sweep = {
+        "name": "s",
+        "task": task,
+        "model": model,
+        "training": training or {},
+        "data": {"train": train, **data},
+    }
     with prepare(sweep) as prepared:
         dataset = read_dataset(prepared.data.dataset)
         return dataset.splits["train"], prepared.data
@@ -56,14 +65,26 @@ TWINS = {
     "one-hot labels": ({"x": X, "y": np.eye(3)[Y]}, {}),
     "a table": ({"t": TABLE}, picks("t", list("abcd"), "kind")),
     "a table, by path": ({"t": TABLE}, {"split": {"x": [f"t/{c}" for c in "abcd"], "y": "t/kind"}}),
-    "a table, by the split's columns": ({"t": TABLE}, {"split": {"x": "t", "y": "t", "columns": {"x": list("abcd"), "y": "kind"}}}),
+    "a table, by the split's columns": (
+        {"t": TABLE},
+        {"split": {"x": "t", "y": "t", "columns": {"x": list("abcd"), "y": "kind"}}},
+    ),
     "one matrix": ({"m": np.column_stack([X, Y])}, picks("m", "0:4", -1)),
     "side by side": ({"a": X[:, 0], "b": X[:, 1:], "y": Y}, {"split": {"x": ["a", "b"]}}),
     "features first": ({"x": X.T, "y": Y}, {"axes": {"x": "FN"}}),
     "MATLAB": ({"x": matlab(X), "y": matlab(Y[:, None])}, {}),
     "MATLAB, with examples as columns": ({"x": matlab(X.T), "y": matlab(np.eye(3)[Y].T)}, {}),
     "MATLAB, with axes given": ({"x": matlab(X), "y": matlab(Y[:, None])}, {"axes": {"x": "FN"}}),
-    "netCDF packing": ({"x": {"data": (2 * X - 6).astype("i2"), "attrs": {"scale_factor": 0.5, "add_offset": 3.0}}, "y": Y}, {}),
+    "netCDF packing": (
+        {
+            "x": {
+                "data": (2 * X - 6).astype("i2"),
+                "attrs": {"scale_factor": 0.5, "add_offset": 3.0},
+            },
+            "y": Y,
+        },
+        {},
+    ),
     **{
         plugin.__name__: ({"x": {"data": X, **plugin()}, "y": Y}, {})
         for plugin in (hdf5plugin.Blosc, hdf5plugin.Zstd, hdf5plugin.LZ4)
@@ -90,11 +111,19 @@ def test_a_table_of_features(tmp_path, name):
         (matlab(IMAGES), IMAGES, CNN, {}),
         (IMAGES[:, 0], IMAGES[:, :1], CNN, {}),
         (X, X[..., None], RNN, {}),
-        (IMAGES[:, 0].transpose(0, 2, 1), IMAGES[:, 0], [{"conv1d": 2}, "flatten", HEAD], {"x": "NTC"}),
+        (
+            IMAGES[:, 0].transpose(0, 2, 1),
+            IMAGES[:, 0],
+            [{"conv1d": 2}, "flatten", HEAD],
+            {"x": "NTC"},
+        ),
     ],
 )
 def test_images_and_sequences(tmp_path, awkward, clean, model, axes):
-    assert_same(load(tmp_path, {"x": awkward, "y": Y}, model, axes=axes), load(tmp_path, {"x": clean, "y": Y}, model))
+    assert_same(
+        load(tmp_path, {"x": awkward, "y": Y}, model, axes=axes),
+        load(tmp_path, {"x": clean, "y": Y}, model),
+    )
 
 
 def test_a_target_for_each_time_step(tmp_path):
@@ -106,9 +135,21 @@ def test_a_target_for_each_time_step(tmp_path):
 
 def test_a_pandas_frame_in_either_format(tmp_path):
     names = np.bytes_("(lp0\nVa\np1\naVb\np2\naVc\np3\naVd\np4\na.")
-    blocks = np.array(list(zip(range(30), X, Y, strict=True)), [("index", "i8"), ("values_block_0", "f8", 4), ("kind", "i8")])
-    fixed = {"block0_items": np.array(list("abcd"), "S1"), "block0_values": X, "block1_items": [b"kind"], "block1_values": Y[:, None]}
-    write(tmp_path / "frames.h5", {"t/table": {"data": blocks, "attrs": {"values_block_0_kind": names}}} | {f"f/{k}": v for k, v in fixed.items()})
+    blocks = np.array(
+        list(zip(range(30), X, Y, strict=True)),
+        [("index", "i8"), ("values_block_0", "f8", 4), ("kind", "i8")],
+    )
+    fixed = {
+        "block0_items": np.array(list("abcd"), "S1"),
+        "block0_values": X,
+        "block1_items": [b"kind"],
+        "block1_values": Y[:, None],
+    }
+    write(
+        tmp_path / "frames.h5",
+        {"t/table": {"data": blocks, "attrs": {"values_block_0_kind": names}}}
+        | {f"f/{k}": v for k, v in fixed.items()},
+    )
     with h5py.File(tmp_path / "frames.h5", "r+") as file:
         file["f"].attrs.update(pandas_type="frame", nblocks=2)
         file["t"].attrs.update(pandas_type="frame_table")
@@ -131,22 +172,56 @@ def with_nan(array, row):
         ({"x": X, "y": with_nan(Y, 8)}, {}, "'y' in .* row 8 .*missing_targets: ignore"),
         ({"x": {"data": X, "attrs": {"_FillValue": X[2, 1]}}, "y": Y}, {}, "missing value, in row"),
         ({"x": X * np.float64(1e300), "y": Y}, {}, "infinite or huge"),
-        ({"x": X, "y": np.sort(Y)}, {"split_": "tail", "validation": 0.4}, "sorted by class.*tail_per_class"),
+        (
+            {"x": X, "y": np.sort(Y)},
+            {"split_": "tail", "validation": 0.4},
+            "sorted by class.*tail_per_class",
+        ),
         ({"x": X, "y": X > 20}, {}, "several classes.*loss: binary"),
         ({"x": TABLE, "y": Y}, {}, "is a table. Say which of a, b, c, d, kind, id"),
-        ({"x": X}, {"split": {"y": {"dataset": "x", "columns": 3}}}, "targets are among the inputs"),
+        (
+            {"x": X},
+            {"split": {"y": {"dataset": "x", "columns": 3}}},
+            "targets are among the inputs",
+        ),
         ({"x": X, "y": Y}, {"columns": [7]}, "no column 7 among 4"),
         ({"x": X + 1j, "y": Y}, {}, "complex"),
         ({"x": {"shape": (30,), "dtype": h5py.vlen_dtype("f4")}, "y": Y}, {}, "unequal lengths"),
-        ({"x": {"shape": (30, 4), "dtype": "f4", "compression": 305, "allow_unknown_filter": True}, "y": Y}, {}, "compressed with LZO"),
-        ({"x": {"shape": (10**10, 4), "dtype": "f4", "chunks": True}, "y": {"shape": (10**10,), "dtype": "i1", "chunks": True}}, {}, "the limits are 64 GB"),
+        (
+            {
+                "x": {
+                    "shape": (30, 4),
+                    "dtype": "f4",
+                    "compression": 305,
+                    "allow_unknown_filter": True,
+                },
+                "y": Y,
+            },
+            {},
+            "compressed with LZO",
+        ),
+        (
+            {
+                "x": {"shape": (10**10, 4), "dtype": "f4", "chunks": True},
+                "y": {"shape": (10**10,), "dtype": "i1", "chunks": True},
+            },
+            {},
+            "the limits are 64 GB",
+        ),
     ],
 )
 def test_what_is_ambiguous_or_wrong_is_refused(tmp_path, arrays, settings, complaint):
     sweep = {"name": "s", "task": "classification", "model": settings.get("model", [HEAD])}
-    train = {"file": write(tmp_path / "d.h5", arrays), "x": "x", "y": "y"} | settings.get("split", {})
-    data = {key.rstrip("_"): value for key, value in settings.items() if key not in ("model", "split")}
-    with pytest.raises(InputError, match=complaint), prepare(sweep | {"data": {"train": train, **data}}):
+    train = {"file": write(tmp_path / "d.h5", arrays), "x": "x", "y": "y"} | settings.get(
+        "split", {}
+    )
+    data = {
+        key.rstrip("_"): value for key, value in settings.items() if key not in ("model", "split")
+    }
+    with (
+        pytest.raises(InputError, match=complaint),
+        prepare(sweep | {"data": {"train": train, **data}}),
+    ):
         pass
 
 
@@ -177,9 +252,13 @@ def test_inspect_proposes_a_block_that_imports(tmp_path, name):
     assert (proposal["task"], info.output) == ("classification", (3,))
 
 
-@pytest.mark.parametrize("names", ["train/{} test/{}", "{}_train {}_test", "train_set_{} test_set_{}"])
+@pytest.mark.parametrize(
+    "names", ["train/{} test/{}", "{}_train {}_test", "train_set_{} test_set_{}"]
+)
 def test_inspect_finds_splits(tmp_path, names):
-    arrays = {name.format(part): array for name in names.split() for part, array in (("x", X), ("y", Y))}
+    arrays = {
+        name.format(part): array for name in names.split() for part, array in (("x", X), ("y", Y))
+    }
     data = assert_its_proposal_imports(write(tmp_path / "d.h5", arrays))[0]["data"]
     assert [data[split]["x"] for split in ("train", "test")] == names.replace("{}", "x").split()
 
@@ -200,7 +279,13 @@ def test_inspect_says_what_a_file_is_instead(tmp_path, start, words):
 
 
 def test_real_files(real_data):
-    for name in ("usps.h5", "coinft/train.h5", "awkward/sample_data_2_gzip.h5", "awkward/solver_data.h5", "awkward/synthetic_netflix.mat"):
+    for name in (
+        "usps.h5",
+        "coinft/train.h5",
+        "awkward/sample_data_2_gzip.h5",
+        "awkward/solver_data.h5",
+        "awkward/synthetic_netflix.mat",
+    ):
         assert_its_proposal_imports(real_data / name)
     assert "saved Keras model" in inspect(real_data / "awkward/keras_model_iris.h5", status=2)
     assert "LZO" in inspect(real_data / "awkward/Tables_lzo1.h5")

@@ -15,7 +15,12 @@ SPLIT = {"file": "d.h5", "x": "x", "y": "y"}
 
 def imported(folder, x=X, y=Y, task="classification", **spec):
     write_h5(folder / "d.h5", x=x, y=y)
-    return import_data(parse(DataSpec, {"train": SPLIT} | spec), SweepSpec(name="s", task=task, model=["relu"]), folder, folder)
+    return import_data(
+        parse(DataSpec, {"train": SPLIT} | spec),
+        SweepSpec(name="s", task=task, model=["relu"]),
+        folder,
+        folder,
+    )
 
 
 def held_rows(folder, **spec):

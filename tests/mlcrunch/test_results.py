@@ -15,10 +15,14 @@ RANDOM, HEAD = np.random.default_rng(0), {"linear": "output"}
 def trained(local, folder, x, y, data, **sweep):
     """The best run, and what its weights file alone makes of the raw inputs."""
     split = {"file": write_h5(folder / "d.h5", x=x, y=y), "x": "x", "y": "y"}
-    submitted = local.submit({"name": "s", "data": {"train": split, "test": split, **data}, **sweep})
+    submitted = local.submit(
+        {"name": "s", "data": {"train": split, "test": split, **data}, **sweep}
+    )
     Borrowed(local, local.host()).finish("stacked")
     submitted.download(folder / "out")
-    model = mlcrunch.load_model(folder / f"out/weights/{(best := submitted.best()).run}.safetensors")
+    model = mlcrunch.load_model(
+        folder / f"out/weights/{(best := submitted.best()).run}.safetensors"
+    )
     with torch.no_grad():
         return best, model, model(torch.tensor(x))
 
@@ -28,7 +32,16 @@ def test_load_model_reproduces_a_normalized_regression_in_raw_units(local, tmp_p
     y = x @ [[1, 0], [2, 0.001]]
     y[::2, 0] = np.nan
     data = {"normalize": "standard", "normalize_targets": True, "missing_targets": "ignore"}
-    best, _, outputs = trained(local, tmp_path, x, y, data, task="regression", model=[HEAD], training={"lr": 0.1, "patience": 2})
+    best, _, outputs = trained(
+        local,
+        tmp_path,
+        x,
+        y,
+        data,
+        task="regression",
+        model=[HEAD],
+        training={"lr": 0.1, "patience": 2},
+    )
     assert best.test_loss == pytest.approx(np.nanmean((outputs.numpy() - y) ** 2), rel=1e-3)
     assert best.test_loss < 0.1 * np.nanvar(y[:, 0])
 
@@ -39,7 +52,9 @@ def test_load_model_takes_pictures_as_the_file_has_them(local, tmp_path):
     y, data = np.array([b"cat", b"dog"])[labels], {"normalize": "standard"}
     best, loaded, logits = trained(local, tmp_path, x, y, data, task="classification", model=model)
     assert loaded.classes == ("cat", "dog")
-    assert best.test_loss == pytest.approx(functional.cross_entropy(logits, torch.tensor(labels)).item(), 1e-4)
+    assert best.test_loss == pytest.approx(
+        functional.cross_entropy(logits, torch.tensor(labels)).item(), 1e-4
+    )
     assert best.test_accuracy == (logits.argmax(1).numpy() == labels).mean()
 
 
@@ -47,13 +62,29 @@ def test_load_model_takes_pictures_as_the_file_has_them(local, tmp_path):
 def test_binary_takes_one_logit_or_several_labels_a_row(local, tmp_path, outputs):
     x = RANDOM.normal(size=(200, 3))
     training = {"loss": "binary", "lr": 0.1}
-    best, _, logits = trained(local, tmp_path, x, x[:, :outputs] > 0, {}, task="classification", model=[{"linear": outputs}], training=training)
+    best, _, logits = trained(
+        local,
+        tmp_path,
+        x,
+        x[:, :outputs] > 0,
+        {},
+        task="classification",
+        model=[{"linear": outputs}],
+        training=training,
+    )
     assert best.test_accuracy == ((logits.numpy() > 0) == (x[:, :outputs] > 0)).mean() > 0.95
 
 
 def test_a_dry_run_needs_no_server(tmp_path):
     output = CliRunner().invoke(main, ["submit", str(blobs_sweep(tmp_path)), "--dry-run"]).output
-    for words in ("4 runs", "59 parameters", "(7,)", "1.27 MFLOP", "Results: about", "real step had a loss of"):
+    for words in (
+        "4 runs",
+        "59 parameters",
+        "(7,)",
+        "1.27 MFLOP",
+        "Results: about",
+        "real step had a loss of",
+    ):
         assert words in output
 
 

@@ -22,23 +22,41 @@ ALLOWED = [
 
 def admin(live, *arguments, status=0):
     variables = {"MLCRUNCH_SERVER": live.url, "MLCRUNCH_TOKEN": live.token}
-    result = CliRunner().invoke(main, ["admin", *map(str, arguments)], env=variables, catch_exceptions=False)
+    result = CliRunner().invoke(
+        main, ["admin", *map(str, arguments)], env=variables, catch_exceptions=False
+    )
     assert result.exit_code == status, result.output
     return result.output
 
 
 def test_every_route_with_every_role(live):
-    tokens = {"nobody": None, "host": live.host().token, "researcher": live.researcher("r"), "admin": live.token}
+    tokens = {
+        "nobody": None,
+        "host": live.host().token,
+        "researcher": live.researcher("r"),
+        "admin": live.token,
+    }
     values = {"lease_id": "a" * 32, "sha256": "a" * 64, "name": "none", "number": 99}
-    body = lease_request().model_dump() | {"steps_done": {}, "invite": live.invite, "token": "t" * 40, "name": "n"}
+    body = lease_request().model_dump() | {
+        "steps_done": {},
+        "invite": live.invite,
+        "token": "t" * 40,
+        "name": "n",
+    }
     walked = 0
     for path, methods in live.request("GET", "/openapi.json").json()["paths"].items():
         for method in map(str.upper, methods):
-            allowed = next(roles for pattern, roles in ALLOWED if re.match(pattern, f"{method} {path}"))
+            allowed = next(
+                roles for pattern, roles in ALLOWED if re.match(pattern, f"{method} {path}")
+            )
             for role, token in tokens.items():
                 given = {"token": "u" * 40} if "accounts" in path else body
-                reply = live.request(method, path.format(**values), token, json=given, params={"lease": "a" * 32})
-                refused = reply.status_code == 401 or (reply.status_code == 403 and "None of" not in reply.text)
+                reply = live.request(
+                    method, path.format(**values), token, json=given, params={"lease": "a" * 32}
+                )
+                refused = reply.status_code == 401 or (
+                    reply.status_code == 403 and "None of" not in reply.text
+                )
                 assert refused == (role not in allowed), (method, path, role, reply.text)
                 assert reply.status_code < 500
                 walked += 1
@@ -46,7 +64,12 @@ def test_every_route_with_every_role(live):
 
 
 def test_every_page_with_every_role(live, tmp_path):
-    tokens = {"nobody": "", "host": live.host().token, "owner": live.researcher("r"), "admin": live.token}
+    tokens = {
+        "nobody": "",
+        "host": live.host().token,
+        "owner": live.researcher("r"),
+        "admin": live.token,
+    }
     live.submit(blobs_sweep(tmp_path), tokens["owner"])
     for path, expected in {
         "/": [200] * 4,
@@ -58,7 +81,10 @@ def test_every_page_with_every_role(live, tmp_path):
         "/hosts": [303, 303, 403, 200],
         f"/host/{tokens['host']}": [404] * 4,
     }.items():
-        replies = (live.request("GET", path, cookies={"mlcrunch": t}, allow_redirects=False) for t in tokens.values())
+        replies = (
+            live.request("GET", path, cookies={"mlcrunch": t}, allow_redirects=False)
+            for t in tokens.values()
+        )
         assert [reply.status_code for reply in replies] == expected, path
 
 
@@ -67,7 +93,10 @@ def test_a_researcher_has_only_their_own_sweeps_and_datasets(live, tmp_path):
     other, [row] = live.researcher("other"), live.rows(SweepRow)
     assert Project(live.url, other).sweeps() == []
     for method in ("GET", "PATCH", "DELETE"):
-        assert live.request(method, "/v1/sweeps/blobs", other, json={"action": "cancel"}).status_code == 404
+        assert (
+            live.request(method, "/v1/sweeps/blobs", other, json={"action": "cancel"}).status_code
+            == 404
+        )
     stolen = {"sweep": row_spec(live), "dataset": row.dataset}
     assert "uploaded no dataset" in live.request("PUT", "/v1/sweeps/blobs", other, json=stolen).text
 
@@ -122,5 +151,7 @@ def test_a_host_can_be_blocked_and_unblocked(live, tmp_path):
     assert "blocked" in admin(live, "hosts")
     with pytest.raises(RefusedError, match="blocked by the server's operator"):
         live.beat(host)
-    assert "trusted; tags: a b" in admin(live, "host", host.id, "--unblock", "--trusted", "--tag", "a", "--tag", "b")
+    assert "trusted; tags: a b" in admin(
+        live, "host", host.id, "--unblock", "--trusted", "--tag", "a", "--tag", "b"
+    )
     assert live.grant(host)

@@ -22,7 +22,9 @@ ADVANCE = FusedStack.advance
 
 @pytest.fixture
 def sweep(live, tmp_path):
-    return live.submit(blobs_sweep(tmp_path, training=TRAINING, parameters={"lr": {"values": [0.003]}}, seeds=4))
+    return live.submit(
+        blobs_sweep(tmp_path, training=TRAINING, parameters={"lr": {"values": [0.003]}}, seeds=4)
+    )
 
 
 def with_engine(advance):
@@ -66,7 +68,9 @@ def with_weights(choose):
     def cheat(work):
         states = work.train()
         honest = [state.weights for state in states.values()]
-        for index, (run, state) in enumerate(zip(work.unit.runs, list(states.values()), strict=True)):
+        for index, (run, state) in enumerate(
+            zip(work.unit.runs, list(states.values()), strict=True)
+        ):
             states[run.key] = state = replace(state, weights=choose(work, honest, index))
             stack = method("fused").open(work.shape, [run], [state])
             state.curve[-1, 1] = score(stack, work.shape, work.dataset.splits["validation"]).loss[0]
@@ -86,7 +90,9 @@ def invented_metrics(work):
 
 
 def false_divergence(work):
-    work.report({k: replace(s, weights=s.weights * np.nan, diverged=True) for k, s in work.train().items()})
+    work.report(
+        {k: replace(s, weights=s.weights * np.nan, diverged=True) for k, s in work.train().items()}
+    )
     work.prove()
 
 
@@ -95,7 +101,9 @@ CHEATS = {
     "untrained weights": with_engine(no_steps),
     "half the steps": with_engine(half_the_steps),
     "a faulty device": with_engine(faulty_device),
-    "random weights": with_weights(lambda work, honest, n: starting_state(work.shape, 99 + n).weights),
+    "random weights": with_weights(
+        lambda work, honest, n: starting_state(work.shape, 99 + n).weights
+    ),
     "copied weights": with_weights(lambda work, honest, n: honest[n - 1]),
     "false divergence": false_divergence,
 }
@@ -116,7 +124,9 @@ def test_a_cheat_is_convicted_and_told_why(live, sweep, name):
             CHEATS[name](Borrowed(live, cheat))
             assert sweep.progress().runs == {"waiting": 4}
             live.wait(60)
-    with pytest.raises(RefusedError, match="blocked, since its results failed three checks. The last: "):
+    with pytest.raises(
+        RefusedError, match="blocked, since its results failed three checks. The last: "
+    ):
         live.ask(cheat)
     assert_an_honest_host_finishes(live, sweep)
 
@@ -184,9 +194,16 @@ def test_conviction_undoes_unaudited_work_and_what_rests_on_it(live, sweep):
 @pytest.mark.parametrize("engine", ["reference", "stacked", "fused"])
 def test_honest_work_passes_on_any_engine_true_divergence_included(live, tmp_path, engine):
     training = {"lr": "$lr", "optimizer": "sgd", "batch_size": 4, "epochs": 2, "patience": 5}
-    sweep = live.submit(blobs_sweep(tmp_path, training=training, parameters={"lr": {"values": [0.01, 1e25]}}, seeds=1))
+    sweep = live.submit(
+        blobs_sweep(
+            tmp_path, training=training, parameters={"lr": {"values": [0.01, 1e25]}}, seeds=1
+        )
+    )
     work = Borrowed(live, live.host()).finish(engine)
-    assert {(audit.kind, audit.stage) for audit in live.rows(AuditRow)} == {("stretch", "passed"), ("divergence", "passed")}
+    assert {(audit.kind, audit.stage) for audit in live.rows(AuditRow)} == {
+        ("stretch", "passed"),
+        ("divergence", "passed"),
+    }
     assert sweep.progress().runs == {"done": 1, "diverged": 1}
     assert live.record(work.host).audits_passed == 1
 

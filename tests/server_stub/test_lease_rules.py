@@ -84,7 +84,9 @@ class LeaseRules(RuleBasedStateMachine):
     def ask(self, host, lease_id, width=RUNS):
         with self.writing() as session:
             session.get(HostRow, host).setbacks = {}
-            row = leases.grant(session, host, lease_id, lease_request(stack_width=width), self.now, POLICY)
+            row = leases.grant(
+                session, host, lease_id, lease_request(stack_width=width), self.now, POLICY
+            )
             return None if isinstance(row, Denial) else leases.unit_of(session, row)
 
     def free(self):
@@ -97,7 +99,9 @@ class LeaseRules(RuleBasedStateMachine):
         if (unit := self.ask(host, lease_id, width)) is None:
             assert not free
             return multiple()
-        loan = Loan(lease_id, host, unit.header.start_step, {r.key: self.chains[r.key] for r in unit.runs})
+        loan = Loan(
+            lease_id, host, unit.header.start_step, {r.key: self.chains[r.key] for r in unit.runs}
+        )
         assert not free or loan.bases.keys() <= free  # A run is lent twice only at the end.
         assert self.extendable(loan) == list(loan.bases)
         assert {self.head(key) for key in loan.bases} == {loan.start}
@@ -115,14 +119,19 @@ class LeaseRules(RuleBasedStateMachine):
         with self.writing() as session:
             while heartbeats.expire(session, self.now):
                 pass
-            assert all(row.deadline >= self.now for row in session.scalars(select(LeaseRow).filter_by(stage="open")))
+            assert all(
+                row.deadline >= self.now
+                for row in session.scalars(select(LeaseRow).filter_by(stage="open"))
+            )
 
     @rule(loan=loans, steps_done=st.integers(0, 1))
     def beat(self, loan, steps_done):
         beat = Heartbeat(steps_done={loan.id: steps_done}, pipelines=1)
         with self.writing() as session:
             [reply] = heartbeats.heartbeats(session, [(TOKENS[loan.host], beat)], self.now, POLICY)
-        assert reply.settled == ([] if loan.receipt is None and self.extendable(loan) else [loan.id])
+        assert reply.settled == (
+            [] if loan.receipt is None and self.extendable(loan) else [loan.id]
+        )
 
     @rule(
         loan=loans,
@@ -132,7 +141,10 @@ class LeaseRules(RuleBasedStateMachine):
     )
     def report(self, loan, gains, diverged, owner):
         ends = {k: min(STEPS, loan.start + g) for k, g in zip(loan.bases, gains, strict=False) if g}
-        offered = {k: Segment(end, "diverged" if diverged else "finished" if end == STEPS else None) for k, end in ends.items()}
+        offered = {
+            k: Segment(end, "diverged" if diverged else "finished" if end == STEPS else None)
+            for k, end in ends.items()
+        }
         delivery = segments.Delivery(loan.id, offered, owner and Fault.of(owner, "oops"))
         with self.writing() as session:
             leases.note_upload(row := leases.find(session, loan.host, loan.id), loan.id, 1)
@@ -163,12 +175,18 @@ class LeaseRules(RuleBasedStateMachine):
         with self.writing() as session:
             rows = scores.claim_runs(session, self.now, POLICY, 10**9)
             assert all(self.head(row.key) == STEPS for row in rows)
-            scores.record(session, {row.id: scores.Outcome(row.head_states, {"val_loss": 1.0}) for row in rows})
+            scores.record(
+                session,
+                {row.id: scores.Outcome(row.head_states, {"val_loss": 1.0}) for row in rows},
+            )
 
     @invariant()
     def the_ledger_matches_the_model(self):
         with self.writing() as session:
-            runs, sweep = session.scalars(select(RunRow)).all(), session.scalars(select(SweepRow)).one()
+            runs, sweep = (
+                session.scalars(select(RunRow)).all(),
+                session.scalars(select(SweepRow)).one(),
+            )
             for run in runs:
                 chain = select(SegmentRow).filter_by(run_id=run.id).order_by(SegmentRow.start_step)
                 stored = [(s.start_step, s.end_step, s.lease_id) for s in session.scalars(chain)]
@@ -177,9 +195,13 @@ class LeaseRules(RuleBasedStateMachine):
                 for holder in filter(None, (run.lease_id, run.twin_id)):
                     assert session.get(LeaseRow, holder).stage == "open"
                     assert run.key in self.extendable(self.all[int(holder, 16)])
-            assert Counter({s.value: getattr(sweep, s) for s in Stage}) == Counter(run.stage for run in runs)
+            assert Counter({s.value: getattr(sweep, s) for s in Stage}) == Counter(
+                run.stage for run in runs
+            )
             assert runs[0].shape_row.waiting == sweep.waiting
-            assert sweep.steps_done == sum(STEPS if self.ended(key) else self.head(key) for key in self.chains)
+            assert sweep.steps_done == sum(
+                STEPS if self.ended(key) else self.head(key) for key in self.chains
+            )
             for host in session.scalars(select(HostRow)):
                 steps = sum(loan.credit for loan in self.all if loan.host == host.id)
                 assert host.credit_flop == steps * PLANNED[0].shape.step_flop

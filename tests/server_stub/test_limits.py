@@ -26,7 +26,12 @@ from tests.support.services import location_on
 )
 def test_size_and_nesting(local, body, status):
     given = iter(body) if isinstance(body, list) else body
-    assert local.request("POST", "/v1/hosts", data=given, headers={"Content-Type": "application/json"}).status_code == status
+    assert (
+        local.request(
+            "POST", "/v1/hosts", data=given, headers={"Content-Type": "application/json"}
+        ).status_code
+        == status
+    )
 
 
 def test_one_callers_rate_is_limited_and_others_are_not(tmp_path):
@@ -34,18 +39,28 @@ def test_one_callers_rate_is_limited_and_others_are_not(tmp_path):
         replies = [live.request("GET", "/healthz") for _ in range(5)]
         assert [reply.status_code for reply in replies] == [200] * 3 + [429] * 2
         assert replies[-1].headers["Retry-After"]
-        assert 'mlcrunch_replies_total{kind="other",status="429"} 2' in live.request("GET", "/metrics", "x").text
+        assert (
+            'mlcrunch_replies_total{kind="other",status="429"} 2'
+            in live.request("GET", "/metrics", "x").text
+        )
 
 
 def test_overload_gets_503_and_heartbeats_still_go_through(tmp_path, monkeypatch):
     limits = Limits(lanes=Limits().lanes | {"work": (1, 1)})
     with location_on("sqlite", tmp_path / "p") as at, live_server(at, limits) as live:
         host, entered, released = live.host(), threading.Event(), threading.Event()
-        monkeypatch.setattr("server_stub.ledger.leases.find", lambda *_: (entered.set(), released.wait(), open("/"))[0])
-        slow = threading.Thread(target=live.request, args=("GET", f"/v1/leases/{'a' * 32}/unit", host.token))
+        monkeypatch.setattr(
+            "server_stub.ledger.leases.find",
+            lambda *_: (entered.set(), released.wait(), open("/"))[0],
+        )
+        slow = threading.Thread(
+            target=live.request, args=("GET", f"/v1/leases/{'a' * 32}/unit", host.token)
+        )
         slow.start()
         entered.wait()
-        reply = live.request("PUT", f"/v1/leases/{'b' * 32}", host.token, json=lease_request().model_dump())
+        reply = live.request(
+            "PUT", f"/v1/leases/{'b' * 32}", host.token, json=lease_request().model_dump()
+        )
         assert (reply.status_code, reply.headers["Retry-After"]) == (503, "5")
         assert live.beat(host).settled == []
         released.set()
@@ -68,22 +83,33 @@ def test_schemathesis_finds_no_server_error(live, tmp_path, role):
         *("run", f"{live.url}/openapi.json", "--seed", "1", "--checks", "not_a_server_error"),
         *("--phases", "fuzzing", "--max-examples", "15" if live.storage.database.shared else "25"),
         *("--generation-database", "none", "--suppress-health-check", "all"),
-        *("--include-path-regex", "hosts$|me$|leases|heart|blobs" if role == "host" else "sweeps|admin|blobs"),
-        *("--header", f"Authorization: Bearer {live.host().token if role == 'host' else live.token}"),
+        *(
+            "--include-path-regex",
+            "hosts$|me$|leases|heart|blobs" if role == "host" else "sweeps|admin|blobs",
+        ),
+        *(
+            "--header",
+            f"Authorization: Bearer {live.host().token if role == 'host' else live.token}",
+        ),
     ]
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:]
 
 
 def test_tls_is_on_by_itself_beyond_loopback():
-    assert [wants_tls(Listening(), address) for address in ("127.0.0.1", "::1", "0.0.0.0", "10.1.2.3")] == [False, False, True, True]
+    assert [
+        wants_tls(Listening(), address) for address in ("127.0.0.1", "::1", "0.0.0.0", "10.1.2.3")
+    ] == [False, False, True, True]
 
 
 def test_a_host_trusts_only_the_certificate_in_its_join_line(programs):
     server = programs.serve("--tls", "on", "--workers", 0)
     url, fingerprint = programs.url.split("#sha256=")
     invite = programs.join_arguments[2:]
-    attempts = [programs.start("join", address, *invite, home=f"h{n}") for n, address in enumerate((url, f"{url}#sha256={'0' * 64}"))]
+    attempts = [
+        programs.start("join", address, *invite, home=f"h{n}")
+        for n, address in enumerate((url, f"{url}#sha256={'0' * 64}"))
+    ]
     programs.join()
     assert "no sweeps" in programs.run("sweeps")
     for attempt in attempts:

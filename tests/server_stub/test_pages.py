@@ -24,7 +24,9 @@ def browser():
     for flag in ("headless=new", "no-sandbox", "no-proxy-server", "disable-background-networking"):
         options.add_argument(f"--{flag}")
     options.add_argument("--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1")
-    options.add_experimental_option("mobileEmulation", {"deviceMetrics": {"width": 375, "height": 700, "pixelRatio": 1}})
+    options.add_experimental_option(
+        "mobileEmulation", {"deviceMetrics": {"width": 375, "height": 700, "pixelRatio": 1}}
+    )
     with webdriver.Chrome(options, webdriver.ChromeService(driver)) as chrome:
         yield chrome
 
@@ -44,7 +46,14 @@ def submit(browser, field, text):
     before = browser.execute_script("return performance.timeOrigin")
     browser.find_element(By.NAME, field).clear()
     browser.find_element(By.NAME, field).send_keys(text + "\n")
-    eventually(lambda: browser.execute_script("return document.readyState == 'complete' && performance.timeOrigin") not in (False, before))
+    eventually(
+        lambda: (
+            browser.execute_script(
+                "return document.readyState == 'complete' && performance.timeOrigin"
+            )
+            not in (False, before)
+        )
+    )
 
 
 def test_a_researchers_and_an_admins_way_through(local, browser, tmp_path):

@@ -30,7 +30,11 @@ def test_a_run_that_fits_no_device_waits_and_its_researcher_is_told_what_it_need
 
 
 def test_researchers_get_equal_shares_and_priority_orders_ones_own(live, tmp_path):
-    first, second, host = live.researcher("first"), live.researcher("second"), live.host(trusted=True)
+    first, second, host = (
+        live.researcher("first"),
+        live.researcher("second"),
+        live.host(trusted=True),
+    )
     for name, priority in (("low", 0), ("high", 5)):
         live.submit(blobs_sweep(tmp_path, name=name, seeds=20, priority=priority), first)
     assert {live.grant(host, **ONE).sweep for _ in range(10)} == {"high"}
@@ -46,7 +50,10 @@ def test_a_host_gets_work_whose_dataset_it_holds(live, tmp_path):
     live.submit(blobs_sweep(tmp_path, name="younger", rows=200, priority=1))
     held = live.grant(host, **ONE).dataset
     live.submit(blobs_sweep(tmp_path, name="younger", rows=200))
-    assert [live.grant(host, datasets=given, **ONE).sweep for given in ([], [held])] == ["older", "younger"]
+    assert [live.grant(host, datasets=given, **ONE).sweep for given in ([], [held])] == [
+        "older",
+        "younger",
+    ]
 
 
 def test_only_tagged_hosts_see_a_tagged_sweep(live, tmp_path):
@@ -83,7 +90,13 @@ def test_leasing_waits_while_scoring_lags(live, tmp_path):
 def halved(folder, count):
     rates = [10 ** (-5 + 3 * n / count) for n in range(count)]
     training = {"lr": "$lr", "batch_size": 64, "epochs": 9}
-    return blobs_sweep(folder, training=training, parameters={"lr": {"values": rates}}, seeds=1, halving={"factor": 3})
+    return blobs_sweep(
+        folder,
+        training=training,
+        parameters={"lr": {"values": rates}},
+        seeds=1,
+        halving={"factor": 3},
+    )
 
 
 def test_halving_trains_the_best_to_the_end_without_waiting_for_a_slow_host(live, tmp_path):

@@ -21,7 +21,9 @@ def test_the_migrations_give_the_declared_schema(live):
         assert compare_metadata(MigrationContext.configure(connection), Table.metadata) == []
         for table in Table.metadata.tables.values():
             declared = {str(c.name) for c in table.constraints if isinstance(c, CheckConstraint)}
-            assert {c["name"] for c in inspect(connection).get_check_constraints(table.name)} == declared
+            assert {
+                c["name"] for c in inspect(connection).get_check_constraints(table.name)
+            } == declared
 
 
 def test_secrets_are_private_stay_across_restarts_and_are_stored_hashed(local):
@@ -31,7 +33,10 @@ def test_secrets_are_private_stay_across_restarts_and_are_stored_hashed(local):
     assert (local.folder / "admin.token").stat().st_mode & 0o077 == 0
     stored = b"".join(path.read_bytes() for path in local.folder.glob("project.*"))
     assert not any(secret.encode() in stored for secret in (local.token, local.invite, host.token))
-    assert CliRunner().invoke(main, ["admin", "reset-token", "--dir", str(local.folder)]).exit_code == 0
+    assert (
+        CliRunner().invoke(main, ["admin", "reset-token", "--dir", str(local.folder)]).exit_code
+        == 0
+    )
     assert local.request("GET", "/v1/sweeps", local.token).status_code == 401
     assert local.request("GET", "/v1/sweeps", (local.folder / "admin.token").read_text().strip()).ok
 
@@ -43,7 +48,9 @@ def test_a_newer_database_is_refused(live):
         upkeep.open_project(live.server)
 
 
-@pytest.mark.parametrize("given", [{"database": "mysql://x"}, {"database": "what"}, {"store": "/tmp"}])
+@pytest.mark.parametrize(
+    "given", [{"database": "mysql://x"}, {"database": "what"}, {"store": "/tmp"}]
+)
 def test_a_wrong_location_is_refused(tmp_path, given):
     with pytest.raises(InputError, match=r"Write .* as"):
         Storage(Location(folder=tmp_path, **given))

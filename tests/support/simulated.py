@@ -1,5 +1,7 @@
 """Simulated hosts, with the invariants that every decision must keep."""
 
+from collections import Counter
+
 from benchmarks.simulation import Card, Simulation
 from client.decide import events
 from client.decide.state import UnitStage
@@ -17,10 +19,16 @@ def rising(knee, each=1000):
 class Host(Simulation):
     def __init__(self, cards=None, preferences=None, **options):
         super().__init__(cards or {GPU: Card(rising(4))}, preferences, **options)
+        self._orders_at = Counter()
 
     def send(self, event):
         super().send(event)
         self.check()
+
+    def _obey(self, order):
+        self._orders_at[self.now] += 1
+        assert self._orders_at[self.now] < 500, f"a livelock, with {order}"
+        super()._obey(order)
 
     def check(self):
         state = self.state

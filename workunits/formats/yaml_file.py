@@ -53,6 +53,10 @@ def read_yaml(path: Path) -> Document:
         raise InputError(_syntax_error(path, text, error)) from None
     except yaml.reader.ReaderError:
         raise InputError(f"{path} is not a text file. Give a YAML file.") from None
+    except (OverflowError, ValueError):
+        raise InputError(
+            f"{path} has a \\ in double quotes that means nothing. Use single quotes."
+        ) from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply, or an alias contains itself.") from None
     return document

@@ -29,7 +29,7 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Any])
 NUMBA_TYPES: dict[object, Any] = {int: types.int64, float: types.float64, type(None): types.void}
 
 _OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
-_INTERNAL = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+_INTERNAL: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,62 @@
+"""The `admin` commands that work on a project's storage, on the server's own machine."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from mlcrunch.cli import options
+from workunits.errors import InputError
+from workunits.wording import show_bytes
+
+if TYPE_CHECKING:
+    from server_stub.storage import Storage
+
+
+def _open(folder: Path, database: str | None, store: str | None) -> "Storage":
+    from server_stub.storage import Location, Storage
+    from server_stub.upkeep import check_project
+
+    if not (folder / ("" if database else "project.sqlite")).exists():
+        raise InputError(f"{folder} holds no project. Give the --dir that `mlcrunch serve` has.")
+    check_project(storage := Storage(Location(folder=folder, database=database, store=store)))
+    return storage
+
+
+@click.command()
+@click.option("--dir", "folder", type=options.FOLDER, required=True, help="The project's folder.")
+@click.option("--to", "target", type=options.FOLDER, required=True, help="The backup's.")
+def backup(folder: Path, target: Path) -> None:
+    """Copy a project that is kept in a folder, also while it is served."""
+    from server_stub.upkeep import back_up
+
+    copied = back_up(_open(folder, None, None), target)
+    click.echo(
+        f"Copied the database and {copied:,} new files. To restore: mlcrunch serve --dir {target}"
+    )
+
+
+@click.command()
+@options.storage
+@click.option("--older-than", default="1d", show_default=True, metavar="TIME")
+def prune(folder: Path, database: str | None, store: str | None, older_than: str) -> None:
+    """Remove the files that nothing needs any more."""
+    from client.preferences.values import duration_seconds
+    from server_stub import upkeep
+
+    seconds = options.typed("--older-than", duration_seconds, older_than) or 0.0
+    count, size = upkeep.prune(_open(folder, database, store), seconds)
+    click.echo(f"Removed {count:,} files, with {show_bytes(size)}.")
+
+
+@click.command("reset-token")
+@options.storage
+def reset_token(folder: Path, database: str | None, store: str | None) -> None:
+    """Give the account `admin` a new token, in DIR/admin.token."""
+    from server_stub.upkeep import reset_admin_token
+
+    reset_admin_token(_open(folder, database, store))
+    click.echo(f"The new token is in {folder / 'admin.token'}. The old one no longer works.")
+
+
+COMMANDS = [backup, prune, reset_token]

@@ -1,0 +1,60 @@
+"""The public surface, as a set of lines. A later release may add lines, and drop none."""
+
+import inspect
+
+import click
+
+import mlcrunch
+from client.preferences.schema import Preferences
+from client.preferences.settings import flatten
+from client.status import DeviceStatus, PipelineStatus, Status
+from mlcrunch.cli import main
+from mlcrunch.importer.schema import DataSpec
+from mlcrunch.preparation import SweepFile
+from workunits.spec.layers import KINDS
+from workunits.spec.shape import FEATURES
+from workunits.spec.sweep import Training
+
+
+def surface(app):
+    lines = {*_commands(main, "mlcrunch"), *_functions(), *_routes(app.openapi())}
+    lines |= {f"preference {key}" for key, _ in flatten(Preferences().model_dump())}
+    lines |= {f"feature {name}" for name in FEATURES}
+    schemas = {
+        "sweep": SweepFile,
+        "sweep data": DataSpec,
+        "sweep training": Training,
+        "status": Status,
+        "status devices": DeviceStatus,
+        "status pipelines": PipelineStatus,
+        **{f"layer {kind}": layer for kind, layer in KINDS.items()},
+    }
+    return lines | {f"{name} {key}" for name, own in schemas.items() for key in own.model_fields}
+
+
+def _commands(command, path):
+    yield path
+    for parameter in command.params:
+        if isinstance(parameter, click.Option):
+            yield from (f"{path} {flag}" for flag in (*parameter.opts, *parameter.secondary_opts))
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from _commands(inner, f"{path} {name}")
+
+
+def _functions():
+    functions = {"load_model": mlcrunch.load_model, "Project": mlcrunch.Project}
+    for owner in (mlcrunch.Project, mlcrunch.Sweep, mlcrunch.Run):
+        own = {n: f for n, f in vars(owner).items() if inspect.isfunction(f)}
+        public = (name for name in own if not name.startswith(("_", "model_")))
+        functions |= {f"{owner.__name__}.{name}": own[name] for name in public}
+    yield from (f"python {name}" for name in mlcrunch.__all__)
+    for name, function in functions.items():
+        for place, parameter in enumerate(inspect.signature(function).parameters):
+            yield f"python {name} {place} {parameter}"
+
+
+def _routes(schema):
+    for path, methods in schema["paths"].items():
+        yield from (f"route {method.upper()} {path}" for method in methods)
+    for name, message in schema["components"]["schemas"].items():
+        yield from (f"message {name} {key}" for key in message.get("properties", {}))

@@ -1,0 +1,188 @@
+"""What each release stored and said still works. Volunteers upgrade late, or never."""
+
+import json
+import re
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+from pydantic import TypeAdapter
+
+from client import controls, status
+from client.home import Home
+from client.membership import join
+from client.preferences import load_preferences
+from client.preferences.settings import flatten
+from client.store import Store
+from mlcrunch import InputError, Project, load_model
+from server_stub.routes import admin, heartbeat, hosts, sweeps
+from tests.released.freeze import INVITE, RESEARCHER
+from tests.released.surface import surface
+from tests.released.values import fixed_values
+from tests.support.programs import ONE_CORE, read_csv
+from workunits.formats.dataset import read_dataset
+from workunits.formats.state import read_states
+from workunits.formats.unit import read_unit
+
+
+@pytest.fixture(params=sorted(Path(__file__).parent.glob("v[0-9]*")), ids=lambda path: path.name)
+def release(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "release")
+
+
+@pytest.fixture
+def expected(release):
+    return json.loads((release / "expected.json").read_text())
+
+
+def restore_project(release, folder):
+    shutil.copytree(release / "project/blobs", folder / "blobs")
+    with closing(sqlite3.connect(folder / "project.sqlite")) as database:
+        database.executescript((release / "project/project.sql").read_text())
+
+
+def restore_home(release, home):
+    shutil.copytree(release / "home/host", home.state)
+    shutil.copy(release / "home/project.json", home.shared)
+    return home
+
+
+def includes(now, then):
+    """Whether a reply has every field that it had, each of the same type."""
+    if isinstance(then, dict):
+        return isinstance(now, dict) and all(k in now and includes(now[k], then[k]) for k in then)
+    if isinstance(then, list):
+        return isinstance(now, list) and bool(now) == bool(then) and all(map(includes, now, then))
+    return then is None or type(now) is type(then)
+
+
+def test_the_public_surface_has_lost_nothing(release, local):
+    assert set((release / "surface.txt").read_text().splitlines()) - surface(local.app) == set()
+
+
+def test_a_sweep_file_makes_the_same_runs_with_the_same_random_numbers(release, expected):
+    assert fixed_values(release / "sweep.yaml") == expected["values"]
+
+
+def test_a_preference_file_means_the_same(release, expected):
+    now = dict(flatten(load_preferences(release / "app_config.yaml").preferences.model_dump()))
+    then = dict(flatten(expected["preferences"]))
+    assert {key: now[key] for key in then} == then
+
+
+def test_a_weights_file_predicts_the_same(release, expected):
+    [path] = release.glob("results/weights/*")
+    model = load_model(path)
+    logits = model(np.eye(3, dtype=np.float32)).detach()
+    np.testing.assert_allclose(logits, expected["logits"], 1e-4, 1e-5)
+    assert model.classes == ("no", "yes")
+
+
+def test_a_home_keeps_what_it_learned_and_was_told(release):
+    home = restore_home(release, Home.find())
+    assert [
+        family.governor.choice for family in Store(home).learned()["GPU-aa"].families.values()
+    ] == [4]
+    assert list(controls.read_controls(home).pauses) == ["GPU-aa"]
+    assert status.read_status(home).devices[0].throughputs[4] == pytest.approx(4000)
+
+
+def test_a_project_and_a_host_go_on_from_mid_sweep(release, programs, monkeypatch):
+    restore_project(release, programs.folder / "project")
+    (programs.folder / "project/admin.token").write_text(RESEARCHER)
+    (programs.folder / "project/invite.code").write_text(INVITE)
+    programs.serve()
+    programs.run("results", "sample", "--out", "out")
+    for path in (path for path in release.glob("results/**/*") if path.is_file()):
+        now = programs.folder / "out" / path.relative_to(release / "results")
+        if path.suffix == ".csv":
+            assert all(
+                a.items() <= b.items() for a, b in zip(read_csv(path), read_csv(now), strict=True)
+            )
+        else:
+            assert all(
+                (a == b).all()
+                for a, b in zip(*(load_model(p).parameters() for p in (path, now)), strict=True)
+            )
+
+    monkeypatch.setenv("MLCRUNCH_HOME", str(programs.home("home")))
+    home = restore_home(release, Home.find())
+    home.preferences.write_text(ONE_CORE)
+    join(home, programs.url, INVITE, moved=True)
+    held = {unit.lease for unit in Store(home).held()}
+    programs.run("run", "--until-idle")
+    sweep = Project(programs.url, RESEARCHER).submit(release / "sweep.yaml")
+    assert sweep.wait(timeout=200).runs == {"done": 4}
+    with closing(sqlite3.connect(programs.folder / "project/project.sqlite")) as database:
+        counted = {lease for (lease,) in database.execute("SELECT lease_id FROM segments")}
+    assert len(held & counted) == 2
+
+
+def test_the_server_answers_a_released_client(release, live):
+    for entry in json.loads((release / "wire/exchange.json").read_text()):
+        given, then = entry.get("request"), entry.get("reply")
+        body = (
+            {"data": (release / "wire" / given).read_bytes()}
+            if isinstance(given, str)
+            else {"json": given}
+        )
+        token = live.token if entry["token"] == "admin" else entry["token"]
+        response = live.request(entry["method"], entry["path"], token, **body)
+        assert response.status_code == entry["status"], entry
+        assert not isinstance(then, dict) or includes(response.json(), then), entry
+        live.work()
+    assert Project(live.url, RESEARCHER).sweep("sample").progress().runs == {
+        "done": 1,
+        "stopped": 3,
+    }
+
+
+def test_the_client_understands_a_released_server(release):
+    routes = [route for own in (admin, heartbeat, hosts, sweeps) for route in own.router.routes]
+    replies = [
+        e
+        for e in json.loads((release / "wire/exchange.json").read_text())
+        if isinstance(e.get("reply"), dict)
+    ]
+    assert replies
+    for entry in replies:
+        method, path = entry["method"], entry["path"].partition("?")[0]
+        [route] = (r for r in routes if method in r.methods and r.path_regex.match(path))
+        message = TypeAdapter(route.response_model)
+        assert includes(
+            message.dump_python(message.validate_python(entry["reply"]), mode="json"),
+            entry["reply"],
+        )
+
+
+@pytest.mark.parametrize(
+    ("pattern", "read"),
+    [
+        ("home/host/datasets/*", read_dataset),
+        ("home/host/units/*/unit.h5", read_unit),
+        ("home/host/units/*/checkpoint.safetensors", read_states),
+        ("results/weights/*", load_model),
+        ("app_config.yaml", load_preferences),
+        ("sweep.yaml", fixed_values),
+        (
+            "home/host/units/*/grant.json",
+            lambda path: Store(Home(path, path, path.parents[2], path)).held(),
+        ),
+    ],
+)
+def test_a_newer_format_is_refused_with_the_remedy(release, pattern, read):
+    path = next(release.glob(pattern))
+    assert read(path)
+    path.write_bytes(re.sub(rb'(version\\?"?: )\d', rb"\g<1>9", path.read_bytes()))
+    with pytest.raises(InputError, match="Upgrade mlcrunch"):
+        read(path)
+
+
+def test_a_newer_database_is_refused_with_the_remedy(release, programs):
+    restore_project(release, programs.folder / "project")
+    with closing(sqlite3.connect(programs.folder / "project/project.sqlite")) as database, database:
+        database.execute("UPDATE alembic_version SET version_num = 'future'")
+    assert "Upgrade mlcrunch" in programs.run("serve", "--dir", "project", "--port", 0, status=2)
