@@ -112,7 +112,8 @@ def _on_every_core(work: Any, *arguments: object) -> float:
 def _against_the_bare_engine(sweep: Mapping[str, Any]) -> None:
     bare, trained = _on_every_core(_bare_seconds, *_loaded(sweep)) / CORES, train(sweep)
     print(
-        f"{len(trained.rows)} runs took {trained.seconds:.0f} s, and the bare engine {bare:.0f} s: {bare / trained.seconds:.0%}"
+        f"{len(trained.rows)} runs took {trained.seconds:.0f} s, "
+        f"and the bare engine {bare:.0f} s: {bare / trained.seconds:.0%}"
     )
 
 
@@ -134,7 +135,8 @@ def stock(data: Path) -> None:
     ours = 3600 * 128 / trained.seconds
     print(f"Runs an hour: {ours:,.0f} against {theirs:,.0f}, or {ours / theirs:.1f} times")
     print(
-        f"Median validation MSE: {statistics.median(trained.column('val_loss')):.4f}. {trained.memory}"
+        f"Median validation MSE: {statistics.median(trained.column('val_loss')):.4f}. "
+        f"{trained.memory}"
     )
 
 
@@ -177,7 +179,8 @@ def cnn(data: Path) -> None:
     """The small convolutional network on USPS."""
     trained = train(example("usps-cnn", data))
     print(
-        f"Test accuracies: {np.round(trained.column('test_accuracy'), 3)}, in {trained.seconds:.0f} s"
+        f"Test accuracies: {np.round(trained.column('test_accuracy'), 3)}, "
+        f"in {trained.seconds:.0f} s"
     )
 
 
@@ -186,7 +189,8 @@ def latch() -> None:
     """The xor machine at full size."""
     trained = train(read_yaml(Path(__file__).parents[1] / "examples/latch.yaml").value)
     print(
-        f"Validation losses {trained.column('val_loss')} after {trained.column('epochs_trained')} epochs"
+        f"Validation losses {trained.column('val_loss')} "
+        f"after {trained.column('epochs_trained')} epochs"
     )
     print(trained.memory)
 
@@ -279,7 +283,8 @@ def idle() -> None:
         daemon.cpu_percent()
         time.sleep(45)
         print(
-            f"{daemon.cpu_percent():.2f}% of a core, {daemon.memory_info().rss / 1e6:.0f} MB, {len(daemon.children())} children"
+            f"{daemon.cpu_percent():.2f}% of a core, {daemon.memory_info().rss / 1e6:.0f} MB, "
+            f"{len(daemon.children())} children"
         )
 
 

@@ -1,4 +1,4 @@
-"""Do networks that learned the same task look alike? MLC@Home found that they do (arXiv 2104.10555).
+"""Do networks that learned one task look alike? MLC@Home found that they do (arXiv 2104.10555).
 
     python examples/zoo.py [FOLDER]
 

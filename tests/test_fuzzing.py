@@ -1,4 +1,4 @@
-"""The parsers that the project wrote raise nothing but their own errors, whatever they are given."""
+"""The project's own parsers raise nothing but their own errors, whatever they are given."""
 
 import contextlib
 import json

@@ -40,7 +40,9 @@ def set_ceilings(state: HostState, readings: Readings) -> None:
     cpu.memory_bytes = max(0, ram)
     cpu.ceiling = _least(
         cpu,
-        Ceiling(max(wanted.of(readings.cores), 1 if wanted.share else 0), "cpu.max_cores"),
+        Ceiling(
+            max(wanted.of(readings.cores), 1 if wanted.share else 0), "cpu.max_cores allows no more"
+        ),
         Ceiling(max(0, cores), "GPU pipelines book the other cores" if booked else "one a core"),
         Ceiling(cpu.memory_bytes // _smallest_unit(state, cpu), "the host's memory holds no more"),
         *_remembered_limit(cpu),

@@ -15,7 +15,7 @@ _FIRST_WINDOWS = 2  # for a count's first estimate
 _SURE_WINDOWS = 16  # after which a count's estimate is no longer doubted
 _YOUNG_WINDOWS = 100  # after which only a likelier gain is worth leaving the choice for
 _RECHECK_WINDOWS = 40  # between looks at a neighbour
-_STALE_WINDOWS = 5  # what its old estimate is then worth
+_STALE_WINDOWS = (8, 3)  # what its old estimate is then worth, above the choice and below it
 _STEADY_WINDOWS = 4  # at one count, after which a change is taken for drift
 _DRIFT_WEIGHT = 0.15
 _SURPRISE = 0.2  # a miss this large is no noise
@@ -97,12 +97,13 @@ class Governor:
                 other.throughput *= ratio**_DRIFT_WEIGHT
 
     def _choose(self, known: dict[int, Point]) -> int:
-        """The best is taken at its lower bound, or the luckiest of many equals would win."""
+        """The best is taken at its lower bound, or the luckiest of many equals would win.
+
+        Moving down needs evidence.
+        """
         enough = (1 - TOLERANCE) * max(point.bound(-1) for point in known.values())
         return next(
-            n
-            for n, point in known.items()
-            if point.bound(0 if n >= self.choice else -1) >= enough  # Moving down needs evidence.
+            n for n, point in known.items() if point.bound(-1 if n < self.choice else 0) >= enough
         )
 
     def _next_probe(self, known: dict[int, Point], rungs: list[int]) -> int | None:
@@ -148,5 +149,5 @@ class Governor:
         if due or not neighbours:
             return None
         if point := self.curve.get(neighbours[0]):  # Drift has made it less sure than it was.
-            point.windows = min(point.windows, _STALE_WINDOWS)
+            point.windows = min(point.windows, _STALE_WINDOWS[neighbours[0] < self.choice])
         return neighbours[0]

@@ -138,7 +138,7 @@ def _start(state: HostState, unit: HeldUnit, device: Device, now: float) -> Iter
 
 
 def _follow(state: HostState, device: Device, unit: HeldUnit) -> None:
-    """A device is tuned for one family for as long as it has any of that, so that it holds still."""
+    """A device is tuned for one family while it has any of that, so that it holds still."""
     own = (held for held in state.units.values() if held.device == device.id and held.to_train)
     tuned = device.latest and device.latest.family
     if unit.grant.family == tuned or all(held.grant.family != tuned for held in own):

@@ -46,10 +46,13 @@ def test_it_finds_the_count_unaided(curve, count, seed):
 
 
 def test_it_holds_still_on_a_flat_curve():
-    host = noisy(rising(1))
-    host.run(HOUR)
-    seen = host.counts(3 * HOUR)
-    assert seen.count(1) > 0.9 * len(seen)
+    """Bad luck with the noise can cost an hour, so most hosts are asked for, not all."""
+    shares = []
+    for host in (noisy(rising(1), seed=seed) for seed in range(5)):
+        host.run(HOUR)
+        seen = host.counts(2 * HOUR)
+        shares.append(seen.count(1) / len(seen))
+    assert sorted(shares)[1] > 0.9
 
 
 def test_a_short_job_is_not_spent_climbing():

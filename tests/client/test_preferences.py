@@ -121,7 +121,8 @@ def test_boincs_three_files_are_carried_over_and_the_rest_is_listed(tmp_path):
     config("check", text="# mine\ngpu: {max_load: 70%}\npause_for_programs: [obs]")
     output = imported(
         tmp_path,
-        "\n<?xml version='1.0'?><app_config><app><gpu_versions><gpu_usage>.25</gpu_usage></gpu_versions></app></app_config>",
+        "\n<?xml version='1.0'?><app_config><app><gpu_versions>"
+        "<gpu_usage>.25</gpu_usage></gpu_versions></app></app_config>",
         "<global_preferences><run_on_batteries/><suspend_cpu_usage></suspend_cpu_usage>"
         "<start_hour>22.5</start_hour><end_hour>7</end_hour>"
         "<max_ncpus_pct>0</max_ncpus_pct><cpu_usage_limit>80</cpu_usage_limit></global_preferences>",

@@ -23,6 +23,7 @@ def test_a_day_in_a_volunteers_life(programs):
     assert "Another daemon" in programs.run("run", status=2)
     assert (psutil.Process(pid).nice(), os.sched_getscheduler(pid)) == (19, os.SCHED_IDLE)
     assert psutil.Process(pid).ionice().ioclass == psutil.IOPRIO_CLASS_IDLE
+    assert json.loads(programs.run("status", "--json"))["devices"][-1]["count"] == 1
     shown = programs.run("status")
     for words in ("fused", "left", "cpu.max_cores: 1 (app_config.yaml:3)", "/host/", "idle"):
         assert words in shown

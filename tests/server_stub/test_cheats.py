@@ -124,9 +124,7 @@ def test_a_cheat_is_convicted_and_told_why(live, sweep, name):
             CHEATS[name](Borrowed(live, cheat))
             assert sweep.progress().runs == {"waiting": 4}
             live.wait(60)
-    with pytest.raises(
-        RefusedError, match="blocked, since its results failed three checks. The last: "
-    ):
+    with pytest.raises(RefusedError, match="blocked, since its results failed three checks"):
         live.ask(cheat)
     assert_an_honest_host_finishes(live, sweep)
 

@@ -49,10 +49,13 @@ def test_overload_gets_503_and_heartbeats_still_go_through(tmp_path, monkeypatch
     limits = Limits(lanes=Limits().lanes | {"work": (1, 1)})
     with location_on("sqlite", tmp_path / "p") as at, live_server(at, limits) as live:
         host, entered, released = live.host(), threading.Event(), threading.Event()
-        monkeypatch.setattr(
-            "server_stub.ledger.leases.find",
-            lambda *_: (entered.set(), released.wait(), open("/"))[0],
-        )
+
+        def find_slowly(*_):
+            entered.set()
+            released.wait()
+            raise OSError("the disk is slow")
+
+        monkeypatch.setattr("server_stub.ledger.leases.find", find_slowly)
         slow = threading.Thread(
             target=live.request, args=("GET", f"/v1/leases/{'a' * 32}/unit", host.token)
         )

@@ -64,7 +64,8 @@ def test_a_backup_from_mid_sweep_restores_and_its_hosts_go_on(local, tmp_path):
     assert "0 new files" in CliRunner().invoke(main, arguments).output
     with live_server(Location(folder=tmp_path / "copy")) as restored:
         assert restored.record(host).credit_flop == local.record(host).credit_flop > 0
-        assert (work := Borrowed(restored, restored.host())).unit.header.start_step > 0
+        work = Borrowed(restored, restored.host())
+        assert work.unit.header.start_step > 0
         work.finish()
         assert Project(restored.url, local.token).sweep("blobs").best().load_model() is not None
 

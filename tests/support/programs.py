@@ -1,15 +1,17 @@
 """The real command line, in processes that the test owns."""
 
 import csv
-import json
 import os
 import re
 import subprocess
 import sys
+from unittest.mock import patch
 
 import psutil
 
 from benchmarks.programs import eventually
+from client.home import Home
+from client.status import read_status
 
 # Whatever else the testing machine is doing must not pause the work.
 STEADY = "run_on_battery: true\ndisk: {min_free: 0}\n"
@@ -77,7 +79,9 @@ class Programs:
         (self.home(home) / "app_config.yaml").write_text(preferences)
 
     def status(self, home="home"):
-        return json.loads(self.run("status", "--json", home=home))
+        """As `status --json` gives it, without a process for each look."""
+        with patch.dict(os.environ, MLCRUNCH_HOME=str(self.home(home))):
+            return read_status(Home.find()).model_dump(mode="json")
 
     def training_pids(self, home="home"):
         """The pipelines that are some way into a unit."""

@@ -9,6 +9,7 @@ from tests.support.builders import distance, fresh_stack, make_rows, make_runs, 
 from tests.workunits.test_engines import MODELS
 from workunits.engines import card
 from workunits.engines.criterion import Criterion
+from workunits.engines.stacked.operations import embed
 from workunits.engines.torch_common import drop_out
 from workunits.training import choice
 from workunits.training.verdicts import hold_trial
@@ -38,10 +39,12 @@ def test_steps_touch_no_stray_tensor_and_never_wait_for_the_device(name, aids):
 
 
 def test_no_tensor_strays_onto_another_card():
-    shape = make_shape(target_scale=(1, 2, 3))
+    shape = make_shape(task="classification")
     with FakeTensorMode():
         outputs = torch.empty(2, 8, 3, device="cuda:1")
-        assert Criterion(shape, outputs)(outputs, outputs)[1].device == outputs.device
+        labels = torch.empty(2, 8, device="cuda:1", dtype=torch.int32)
+        assert Criterion(shape, outputs)(outputs, labels)[1].device == outputs.device
+        assert embed(labels, outputs).device == outputs.device
         assert drop_out(outputs, 0.5, 7).device == outputs.device
 
 
