@@ -21,7 +21,6 @@ from typing import Any
 import click
 import h5py
 import numpy as np
-import psutil
 
 from benchmarks.programs import Programs, programs
 from mlcrunch import Project
@@ -196,7 +195,7 @@ def main(runs: int, hosts: int, rate: int, seconds: float, database: str | None)
             file.update(
                 x=np.random.default_rng(0).random((7291, 256), "f4"), y=np.arange(7291) % 10
             )
-        server = owned.serve("--port", 0, *(["--database", database] if database else []))
+        owned.serve("--port", 0, "--processes", 2, *(["--database", database] if database else []))
         crowd, project = (
             Crowd(owned.url, _join(owned, database, hosts)),
             Project(owned.url, owned.token),
@@ -213,18 +212,11 @@ def main(runs: int, hosts: int, rate: int, seconds: float, database: str | None)
         )
         asyncio.run(_in_turn([crowd.hold(token) for token in crowd.tokens[400:]]))
         crowd.seconds.clear()
-        crowd.recorded, began, spent = (
-            0,
-            time.perf_counter(),
-            psutil.Process(server.pid).cpu_times(),
-        )
+        crowd.recorded, began = 0, time.perf_counter()
         asyncio.run(crowd.drive(seconds, rate / UNIT_RUNS))
-        took, scored = (
-            time.perf_counter() - began,
-            project.sweep("large").progress().runs.get("done", 0),
-        )
-        busy = sum(psutil.Process(server.pid).cpu_times()[:2]) - sum(spent[:2])
-        crowd.show(f"Under load for {took:.0f} s, with the server at {busy / took:.0%} of a core")
+        took, runs_now = time.perf_counter() - began, project.sweep("large").progress().runs
+        scored = runs_now.get("done", 0)
+        crowd.show(f"Under load for {took:.0f} s")
         print(
             f"Recorded {crowd.recorded / took:.0f} runs a second, and scored {scored / took:.0f}."
         )

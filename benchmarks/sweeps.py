@@ -90,31 +90,34 @@ def _stock_seconds(shape: Shape, dataset: Dataset) -> float:
     return time.perf_counter() - began
 
 
-def _bare_seconds(shapes: list[tuple[Shape, int]], dataset: Dataset) -> float:
-    """That one core's engine alone would take for all these runs."""
-    total = 0.0
+def _bare_seconds(shapes: list[tuple[Shape, int]], dataset: Dataset) -> np.ndarray:
+    """That one core's engine alone would take for all these runs' steps, and their validation."""
+    total, validation = np.zeros(2), dataset.splits["validation"][:].x
     for shape, count in shapes:
         stack, order = start_stack(Method(engine="fused"), shape), batch_order(shape, 0, 0)[None]
-        epochs, began = max(10, 300 // len(shapes)), time.perf_counter()
-        for epoch in range(epochs):
+        for epoch in range(epochs := max(10, 300 // len(shapes))):
+            times = [time.perf_counter()]
             stack.advance(dataset.splits["train"], order, epoch * shape.epoch_steps)
-        total += (time.perf_counter() - began) / epochs * shape.epochs * count
+            times.append(time.perf_counter())
+            stack.predict(validation)
+            total += np.diff([*times, time.perf_counter()]) / epochs * shape.epochs * count
     return total
 
 
-def _on_every_core(work: Any, *arguments: object) -> float:
+def _on_every_core(work: Any, *arguments: object) -> Any:
     with ProcessPoolExecutor(CORES) as pool:
-        return statistics.fmean(
-            job.result() for job in [pool.submit(work, *arguments) for _ in range(CORES)]
-        )
+        jobs = [pool.submit(work, *arguments) for _ in range(CORES)]
+        return np.mean([job.result() for job in jobs], axis=0)
 
 
 def _against_the_bare_engine(sweep: Mapping[str, Any]) -> None:
-    bare, trained = _on_every_core(_bare_seconds, *_loaded(sweep)) / CORES, train(sweep)
-    print(
-        f"{len(trained.rows)} runs took {trained.seconds:.0f} s, "
-        f"and the bare engine {bare:.0f} s: {bare / trained.seconds:.0%}"
-    )
+    """The engine is timed before and after, since a shared machine's speed wanders."""
+    train({**sweep, "seeds": 1, "training": sweep["training"] | {"epochs": 1}})  # for the trials
+    before, trained = _on_every_core(_bare_seconds, *_loaded(sweep)), train(sweep)
+    steps, validating = (before + _on_every_core(_bare_seconds, *_loaded(sweep))) / 2 / CORES
+    print(f"{len(trained.rows)} runs took {trained.seconds:.0f} s. The bare engine takes:")
+    for what, seconds in (("steps", steps), ("steps and validation", steps + validating)):
+        print(f"  {seconds:.0f} s for their {what}, or {seconds / trained.seconds:.0%}")
 
 
 @click.group()
@@ -144,7 +147,7 @@ def stock(data: Path) -> None:
 @_data
 def rate(data: Path) -> None:
     """A sweep of about two minutes, against the bare engine."""
-    _against_the_bare_engine(example("coinft", data, seeds=210 * CORES))
+    _against_the_bare_engine(example("coinft", data, seeds=160 * CORES))
 
 
 @main.command()

@@ -30,7 +30,7 @@ from workunits.wire.transport import Transport, UnavailableError
 if TYPE_CHECKING:
     from torch import nn
 
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.7
 _LONG_SECONDS = 1900.0  # for a request that touches every run
 _OUTAGE_SECONDS = 3600.0  # that `wait` sits out
 

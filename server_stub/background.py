@@ -1,10 +1,13 @@
-"""What a server does between requests: it tends the leases, and keeps its workers running."""
+"""What a server does between requests: it tends the leases, and keeps its children running."""
 
 import logging
 import subprocess
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from pydantic import BaseModel
 
 from server_stub.ledger import heartbeats, presence
 from server_stub.settings import Server
@@ -37,30 +40,43 @@ def _keep_tending(server: Server, stopping: threading.Event) -> None:
             log.warning("The leases can't be tended: %s", getattr(error, "orig", repr(error)))
 
 
-def _keep_worker(server: Server, stopping: threading.Event) -> None:
+@dataclass(frozen=True)
+class Child:
+    module: str
+    orders: BaseModel  # for its input
+    descriptors: Sequence[int] = ()
+
+
+def _keep_running(child: Child, stopping: threading.Event) -> None:
     while not stopping.is_set():
         with start_child(
-            "server_stub.worker", environment=NO_PLUGINS, stdin=subprocess.PIPE
-        ) as worker:
-            assert worker.stdin is not None
-            with suppress(BrokenPipeError), worker.stdin:
-                worker.stdin.write(server.orders.model_dump_json().encode() + b"\n")
-            while worker.poll() is None:
+            child.module,
+            environment=NO_PLUGINS,
+            stdin=subprocess.PIPE,
+            descriptors=child.descriptors,
+            own_session=False,
+        ) as process:
+            assert process.stdin is not None
+            with suppress(BrokenPipeError), process.stdin:
+                process.stdin.write(child.orders.model_dump_json().encode() + b"\n")
+            while process.poll() is None:
                 if stopping.wait(0.2):
-                    worker.kill()  # It holds nothing that the database doesn't.
+                    process.kill()  # It holds nothing that the database doesn't.
                     return
-        log.warning("A worker %s, and is restarted.", describe_exit(worker.returncode))
+        log.warning("%s %s, and is restarted.", child.module, describe_exit(process.returncode))
         stopping.wait(_RESTART_SECONDS)
 
 
 @contextmanager
-def running(server: Server, workers: int) -> Iterator[None]:
+def running(server: Server, children: Sequence[Child]) -> Iterator[None]:
     stopping = threading.Event()
-    jobs: list[Callable[[Server, threading.Event], None]] = [
-        _keep_tending,
-        *[_keep_worker] * workers,
+    threads = [
+        threading.Thread(target=_keep_tending, args=(server, stopping), daemon=True),
+        *(
+            threading.Thread(target=_keep_running, args=(c, stopping), daemon=True)
+            for c in children
+        ),
     ]
-    threads = [threading.Thread(target=job, args=(server, stopping), daemon=True) for job in jobs]
     for thread in threads:
         thread.start()
     try:

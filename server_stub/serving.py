@@ -1,6 +1,5 @@
 """Running a server: its folder, its socket and its certificate."""
 
-import gc
 import ipaddress
 import socket
 from collections.abc import Callable, Iterator
@@ -9,11 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-import uvicorn
 from filelock import FileLock, Timeout
 
-from server_stub import background, tls
-from server_stub.app import create_app
+from server_stub import answering, background, tls
 from server_stub.ledger import access
 from server_stub.settings import Policy, Server
 from server_stub.storage import Location, Storage
@@ -45,6 +42,7 @@ def serve(
     policy: Policy,
     *,
     workers: int = 1,
+    processes: int = 1,
     trusting: bool = False,
 ) -> None:
     """Serve until SIGINT or SIGTERM. With `trusting`, a new project's first invite is trusted."""
@@ -54,19 +52,15 @@ def serve(
         server.storage.blobs.remove_drafts()
         certificate = _certificate(location.folder, listening, listener)
         address = _address(listening, listener, certificate)
-        config = uvicorn.Config(
-            create_app(server, address),
-            log_level="warning",
-            lifespan="off",
-            timeout_graceful_shutdown=5,
-            ssl_certfile=certificate,
-            ssl_keyfile=listening.key,
-        )
-        gc.freeze()  # Or every full collection would pause requests to look at the libraries.
-        gc.set_threshold(20_000)
-        with background.running(server, workers):
+        door = answering.Door(address=address, certificate=certificate, key=listening.key)
+        task = answering.Task(orders=server.orders, door=door, descriptor=listener.fileno())
+        children = [
+            *[background.Child("server_stub.worker", server.orders)] * workers,
+            *[background.Child(answering.__name__, task, [task.descriptor])] * (processes - 1),
+        ]
+        with background.running(server, children):
             on_ready(Announcement(address, _first_invite(server)))
-            uvicorn.Server(config).run([listener])
+            answering.answer(server, door, listener)
 
 
 def _first_invite(server: Server) -> str | None:

@@ -29,11 +29,17 @@ def give_way() -> None:
     if sys.platform == "linux":
         with suppress(psutil.Error, OSError):
             psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE)
-        with suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+        idle_thread()
         with suppress(OSError):
             Path("/proc/self/oom_score_adj").write_text("1000")
         _lower_autogroup()
+
+
+def idle_thread() -> None:
+    """Let this thread alone run only when its session's other threads don't (Linux)."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 
 
 def _lower_autogroup() -> None:

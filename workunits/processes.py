@@ -7,9 +7,9 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
 
 import psutil
 
@@ -21,24 +21,12 @@ _ONE_THREAD = {f"{library}_NUM_THREADS": "1" for library in ("OMP", "MKL", "OPEN
 Stream = int | IO[bytes] | None
 
 
-def start_child(
-    module: str,
-    *arguments: object,
-    environment: Mapping[str, str] | None = None,
-    stdin: Stream = subprocess.DEVNULL,
-    stdout: Stream = None,
-    stderr: Stream = None,
-) -> subprocess.Popen[bytes]:
+def start_child(module: str, *arguments: object, **options: Any) -> subprocess.Popen[bytes]:
     """Run one of our modules, which must call `die_with_parent`.
 
-    Call this from a thread that outlives the child: Linux takes that thread for the parent.
-    `-P` keeps a user's own client.py off the path. The child's own session keeps Ctrl-C from
-    reaching it, so that the parent can stop it in good order.
+    `-P` keeps a user's own client.py off the path.
     """
-    command = [sys.executable, "-P", "-m", module, *map(str, arguments)]
-    return start_program(
-        command, environment=environment, stdin=stdin, stdout=stdout, stderr=stderr
-    )
+    return start_program([sys.executable, "-P", "-m", module, *map(str, arguments)], **options)
 
 
 def start_program(
@@ -48,19 +36,24 @@ def start_program(
     stdin: Stream = subprocess.DEVNULL,
     stdout: Stream = None,
     stderr: Stream = None,
+    descriptors: Sequence[int] = (),
+    own_session: bool = True,
 ) -> subprocess.Popen[bytes]:
+    """Call this from a thread that outlives the child: Linux takes that thread for the parent.
+
+    Ctrl-C doesn't reach the child, so that the parent can stop it in good order. Linux may weigh
+    priorities only within a session.
+    """
+    parent = {_PARENT_VARIABLE: str(os.getpid())}
     return subprocess.Popen(
         command,
-        env={
-            **os.environ,
-            **_ONE_THREAD,
-            **(environment or {}),
-            _PARENT_VARIABLE: str(os.getpid()),
-        },
+        env={**os.environ, **_ONE_THREAD, **(environment or {}), **parent},
         stdin=stdin,
         stdout=stdout,
         stderr=stderr,
-        start_new_session=True,
+        pass_fds=descriptors,
+        start_new_session=own_session,
+        process_group=None if own_session or sys.platform == "win32" else 0,
         preexec_fn=_death_pact() if sys.platform == "linux" else None,
     )
 

@@ -2,6 +2,7 @@
 
 import logging
 import shlex
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal
@@ -35,6 +36,13 @@ from workunits.errors import InputError
     help="Processes that score and audit.",
 )
 @click.option(
+    "--processes",
+    type=click.IntRange(1, 1 if sys.platform == "win32" else 64),
+    default=1,
+    show_default=True,
+    help="Processes that answer requests.",
+)
+@click.option(
     "--lease-seconds",
     type=click.FloatRange(5, 86_400 * 7),
     default=600,
@@ -52,6 +60,7 @@ def serve(
     key: Path | None,
     public_url: str | None,
     workers: int,
+    processes: int,
     lease_seconds: float,
 ) -> None:
     """Run a project's server."""
@@ -75,7 +84,12 @@ def serve(
     listening = serving.Listening(host, port, tls, cert, key, public_url)
     with suppress(KeyboardInterrupt):
         serving.serve(
-            location, listening, announce, Policy(lease_seconds=lease_seconds), workers=workers
+            location,
+            listening,
+            announce,
+            Policy(lease_seconds=lease_seconds),
+            workers=workers,
+            processes=processes,
         )
 
 

@@ -16,7 +16,7 @@ from workunits.wire.messages import Heartbeat, HeartbeatReply
 
 router = APIRouter(prefix="/v1", tags=["hosts"])
 
-_GATHER_SECONDS = 0.06  # the least between two transactions
+_GATHER_SECONDS = 0.08  # the least between two transactions
 
 
 class Batcher:

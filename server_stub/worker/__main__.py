@@ -3,17 +3,14 @@
 import logging
 import sys
 
-from workunits import priority
+from server_stub.settings import Orders, Server
+from server_stub.storage import Storage
+from server_stub.worker.loop import work_for_ever
 from workunits.processes import die_with_parent
 
 
 def main() -> None:
     die_with_parent()
-    priority.be_nice()  # Answering hosts comes first.
-    from server_stub.settings import Orders, Server
-    from server_stub.storage import Storage
-    from server_stub.worker.loop import work_for_ever
-
     logging.basicConfig(format="%(asctime)s worker: %(message)s")
     orders = Orders.model_validate_json(sys.stdin.readline())
     work_for_ever(Server(Storage(orders.location), orders.policy))

@@ -8,6 +8,7 @@ from server_stub.ledger import audits, leases, scores
 from server_stub.settings import Server
 from server_stub.storage.tables import AuditRow, LeaseRow
 from server_stub.validation import segment_of
+from server_stub.worker.arithmetic import when_idle
 from server_stub.worker.files import load_dataset, load_state
 from server_stub.worker.replay import Replay, vouched_for
 from workunits.errors import FormatError
@@ -35,7 +36,9 @@ def audit_one(server: Server) -> None:
         unit = leases.unit_of(session, session.get_one(LeaseRow, audit.lease_id))
     try:
         too_often = audit.attempts > scores.MOST_ATTEMPTS
-        finding = _Finding("unproved") if too_often else _examine(server, unit, audit)
+        finding = (
+            _Finding("unproved") if too_often else when_idle(lambda: _examine(server, unit, audit))
+        )
     except (FormatError, NotFoundError) as error:
         log.warning("Audit %d is unproved: %s", audit.id, error)
         finding = _Finding("unproved")

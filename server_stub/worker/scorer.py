@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from server_stub.ledger import scores
 from server_stub.settings import Server
 from server_stub.storage.blobs import BlobStore
+from server_stub.worker.arithmetic import when_idle
 from server_stub.worker.files import load_dataset
 from workunits.formats.state import State, read_states
 from workunits.spec.data import Split
@@ -45,7 +46,7 @@ def score_some(server: Server) -> None:
         shape, sweep = rows[0].shape_row.shape, rows[0].shape_row.sweep
         batch = _Batch(server.storage.blobs, shape, sweep.dataset, sweep.test_dataset)
         finished = [_Finished(row.id, row.run, str(row.head_states), row.attempts) for row in rows]
-    outcomes = _outcomes(batch, finished)
+    outcomes = when_idle(lambda: _outcomes(batch, finished))
     with server.storage.database.writing() as session:
         scores.record(session, outcomes)
 

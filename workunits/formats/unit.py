@@ -1,5 +1,6 @@
 """A unit: a batch of runs of one shape, as plain HDF5 with a column for each per-run value."""
 
+import functools
 import io
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from workunits.formats.header import Format
 from workunits.spec.shape import Run, Shape
 
 _COLUMNS = {"key": "S16", "seed": "<u4", "lr": "<f8", "weight_decay": "<f8"}
+_ALL_COLUMNS = _COLUMNS | {"start": "S64"}
 
 
 class UnitHeader(BaseModel, frozen=True):
@@ -36,13 +38,25 @@ class Unit:
 def encode_unit(unit: Unit) -> bytes:
     columns = {name: [getattr(run, name) for run in unit.runs] for name in _COLUMNS}
     columns["start"] = [unit.starts.get(run.key, "") for run in unit.runs]
-    buffer = io.BytesIO()
+    blank, offsets = _blank(unit.header, len(unit.runs))
+    content = bytearray(blank)
+    for name, dtype in _ALL_COLUMNS.items():
+        column = np.array(columns[name], dtype).tobytes()
+        content[offsets[name] : offsets[name] + len(column)] = column
+    return bytes(content)
+
+
+@functools.lru_cache(maxsize=64)
+def _blank(header: UnitHeader, count: int) -> tuple[bytes, dict[str, int]]:
+    """A file with empty columns, and where they lie. Filling it in is many times as fast."""
+    buffer, offsets = io.BytesIO(), {}
     with hdf5.create(buffer) as file:
-        for name, dtype in (_COLUMNS | {"start": "S64"}).items():
-            values = np.array(columns[name], dtype)
-            hdf5.add_array(file, f"runs/{name}", values.shape, dtype)[:] = values
-        hdf5.write_header(file, UNIT, unit.header)
-    return buffer.getvalue()
+        for name, dtype in _ALL_COLUMNS.items():
+            array = hdf5.add_array(file, f"runs/{name}", (count,), dtype)
+            array[:] = np.zeros(count, dtype)
+            offsets[name] = hdf5.offset_of(array)
+        hdf5.write_header(file, UNIT, header)
+    return buffer.getvalue(), offsets
 
 
 def read_unit(path: Path) -> Unit:

@@ -53,7 +53,10 @@ def uniform(key: int, count: int) -> NDArray[np.float64]:
 
 def permutation(key: int, count: int) -> NDArray[np.int64]:
     """A shuffle of range(count). A stream never repeats, so every sort gives the same one."""
-    return np.argsort(draw(key, np.arange(count, dtype=np.uint32))).astype(np.int64, copy=False)
+    indices = np.arange(count, dtype=np.uint32)
+    pairs = draw(key, indices).astype(np.uint64) << 32 | indices
+    pairs.sort()  # which is vectorised, and several times faster than `argsort`
+    return (pairs & 0xFFFFFFFF).view(np.int64)
 
 
 def permutation_part(key: int, count: int, start: int, stop: int) -> NDArray[np.int64]:
