@@ -58,7 +58,7 @@ def _train(sweep_file: Path, out: Path, engine: str | None) -> None:
     try:
         with ExitStack() as cleanup:
             with prepare(sweep_file, tracked) as prepared:
-                _warn(prepared)
+                _warn(prepared, engine)
                 local = cleanup.enter_context(local_project(out, engine))
                 try:  # Tags choose among other people's hosts.
                     own = replace(
@@ -80,7 +80,11 @@ def _train(sweep_file: Path, out: Path, engine: str | None) -> None:
     sweep_view.require_success(progress)
 
 
-def _warn(prepared: "Prepared") -> None:
+def _warn(prepared: "Prepared", engine: str | None = None) -> None:
+    from workunits.engines import supports
+
+    if engine == "fused" and not all(supports("fused", s, "cpu") for s, _ in prepared.shapes):
+        click.echo("Warning: `fused` lacks some of these layers, so another trains them.", err=True)
     for warning in prepared.data.warnings:
         click.echo(f"Warning: {warning}", err=True)
 

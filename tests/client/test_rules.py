@@ -315,3 +315,9 @@ def test_under_mps_shares_are_equal_and_a_crash_rolls_all_back():
     host.run(30)
     assert {p.mps_percent for p in host.state.pipelines.values()} == {None}
     assert "runs without MPS" in next(status._warnings(host.state))
+
+
+def test_a_cpu_that_is_turned_off_says_so_whatever_else_holds():
+    host = Host()
+    host.read(on_battery=True)
+    assert "cpu.max_cores" in host.state.devices["cpu"].ceiling.why

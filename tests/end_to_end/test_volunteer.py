@@ -12,8 +12,12 @@ ENDLESS = {"rows": 3000, "training": {"lr": "$lr", "batch_size": 1, "epochs": 10
 
 
 def test_a_day_in_a_volunteers_life(programs):
-    programs.serve()
+    server = programs.serve("--processes", 2, "--workers", 0)
+    [other] = eventually(psutil.Process(server.pid).children)
     programs.run("submit", blobs_sweep(programs.folder, **ENDLESS))
+    other.kill()
+    [other] = eventually(lambda: set(psutil.Process(server.pid).children()) - {other})
+    assert eventually(other.net_connections)[0].laddr.port == int(programs.url.rsplit(":", 1)[1])
     programs.run(*programs.join_arguments)
     preferences = programs.home("home") / "app_config.yaml"
     assert "#utilization_factor: auto" in preferences.read_text()
