@@ -78,7 +78,7 @@ def main(data: Path) -> None:
             ):
                 replay = Replay(shape, run, dataset, Method(engine=server))
                 honest.append(replay.distance(start, end))
-                if len(honest) % 10 == 0 and server == "fused":
+                if len(honest) % 7 == 0 and server == "fused":
                     half = replay.train(start, (start.step + end.step) // 2, validate=False)[0]
                     lazy.append(replay.distance(start, replace(half, step=end.step)))
     for who, outcomes in (("honest", honest), ("half-done", lazy)):

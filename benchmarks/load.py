@@ -16,6 +16,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Coroutine
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import click
@@ -24,11 +25,15 @@ import numpy as np
 
 from benchmarks.programs import Programs, programs
 from mlcrunch import Project
+from mlcrunch.preparation import prepare
 from server_stub.ledger import access
 from server_stub.storage import Location, Storage
+from workunits.formats.dataset import read_dataset
 from workunits.formats.state import encode_states, starting_state
-from workunits.formats.unit import UNIT
 from workunits.spec.shape import FEATURES
+from workunits.training.method import Method
+from workunits.training.scoring import score
+from workunits.training.workloads import start_stack
 from workunits.wire.messages import JoinRequest
 
 UNIT_RUNS, BEAT_SECONDS = 32, 120.0
@@ -49,12 +54,25 @@ def sweep_of(name: str, runs: int) -> dict[str, Any]:
     }
 
 
+def template_for(sweep_file: Path) -> bytes:
+    """A unit's result, with places for its keys, and the weights' true validation loss."""
+    with prepare(sweep_file) as prepared:
+        shape, rows = (
+            prepared.shapes[0][0],
+            read_dataset(prepared.data.dataset).splits["validation"],
+        )
+    start, stack = starting_state(shape, 0), start_stack(Method(engine="fused"), shape)
+    curve = np.full((shape.epochs, 2), score(stack, shape, rows).loss[0])
+    end = replace(start, step=shape.steps, moments=start.best, curve=curve)
+    return encode_states({f"@{n:015}": end for n in range(UNIT_RUNS)})
+
+
 class Crowd:
-    def __init__(self, url: str, tokens: list[str]) -> None:
+    def __init__(self, url: str, tokens: list[str], template: bytes) -> None:
         self.port, self.tokens = int(url.rpartition(":")[2]), tokens
         self.seconds: dict[str, list[float]] = defaultdict(list)
         self.statuses, self.leased = Counter[int](), Counter[bytes]()
-        self.recorded, self._template = 0, dict[str, bytes]()
+        self.recorded, self._template = 0, template
         self._holding: dict[str, str] = {}
 
     async def ask(self, kind: str, token: str, request: str, body: object = None) -> bytes | None:
@@ -114,18 +132,12 @@ class Crowd:
         """One file is made, and then only given each unit's keys."""
         with h5py.File(io.BytesIO(unit)) as file:
             keys = file["runs/key"][:].tolist()
-            if not self._template:
-                shape = UNIT.decode(file.attrs["mlcrunch"], "unit").shape
-                start = starting_state(shape, 0)
-                end = replace(start, step=shape.steps, moments=start.best, curve=np.ones((10, 2)))
-                whole = encode_states({f"@{n:015}": end for n in range(UNIT_RUNS)})
-                split = 8 + int.from_bytes(whole[:8], "little")
-                self._template = {"header": whole[:split], "tensors": whole[split:]}
         self.leased.update(keys)
-        header = self._template["header"]
+        split = 8 + int.from_bytes(self._template[:8], "little")
+        header = self._template[:split]
         for index, key in enumerate(keys):
             header = header.replace(f"@{index:015}".encode(), key)
-        return header + self._template["tensors"]
+        return header + self._template[split:]
 
     async def drive(self, seconds: float, units_a_second: float) -> None:
         hosts = len(self.tokens)
@@ -196,11 +208,10 @@ def main(runs: int, hosts: int, rate: int, seconds: float, database: str | None)
                 x=np.random.default_rng(0).random((7291, 256), "f4"), y=np.arange(7291) % 10
             )
         owned.serve("--port", 0, "--processes", 2, *(["--database", database] if database else []))
-        crowd, project = (
-            Crowd(owned.url, _join(owned, database, hosts)),
-            Project(owned.url, owned.token),
-        )
-        owned.run("submit", owned.sweep_file(sweep_of("small", runs // 10)))
+        smaller = owned.sweep_file(sweep_of("small", runs // 10))
+        crowd = Crowd(owned.url, _join(owned, database, hosts), template_for(smaller))
+        project = Project(owned.url, owned.token)
+        owned.run("submit", smaller)
         small = _lease_cost(crowd, crowd.tokens[:200])
         submitting = asyncio.run(_submit_beside_hosts(owned, crowd, runs))
         crowd.show(f"While {runs:,} runs were submitted, in {submitting:.0f} s")

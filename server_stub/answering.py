@@ -39,6 +39,7 @@ def answer(server: Server, door: Door, listener: socket.socket) -> None:
     )
     gc.freeze()  # Or every full collection would pause requests to look at the libraries.
     gc.set_threshold(20_000)
+    sys.setswitchinterval(0.001)  # A writer lets go of the interpreter at every statement.
     uvicorn.Server(config).run([listener])
 
 

@@ -81,8 +81,11 @@ def record(session: Session, outcomes: Mapping[int, Outcome]) -> None:
     def awaited(run: RunRow) -> bool:
         return run.stage == Stage.SCORING and run.head_states == outcomes[run.id].states
 
-    for run in runs:
-        if outcomes[run.id].false_claim and awaited(run):
+    # The runs of one upload come from one lease.
+    for run in {
+        r.head_states: r for r in runs if outcomes[r.id].false_claim and awaited(r)
+    }.values():
+        if awaited(run):  # Undoing another lease may have rewound it.
             _punish(session, run, outcomes)
     scored = list(filter(awaited, runs))
     tally.change({run: _verdict(run, outcomes[run.id]) for run in scored})

@@ -4,6 +4,7 @@ Writers go one at a time, on SQLite and PostgreSQL alike, whatever process they 
 ledger's rules need no thought about isolation, and hold on both.
 """
 
+import os
 import sys
 import threading
 from collections.abc import Iterator
@@ -46,10 +47,13 @@ class Database:
     @contextmanager
     def writing(self, *, durable: bool = True) -> Iterator[Session]:
         """Alone among writers. If `durable`, it is on the disk by the time that the block ends."""
-        session = Session(self._writers[durable], expire_on_commit=False)
+        session = Session(self._writers[durable and not self._lock_file], expire_on_commit=False)
         with self._thread_lock, self._among_processes(), session:
             yield session
             session.commit()
+        if durable and self._lock_file:  # What SQLite would do, but with the next writer under way.
+            with self._lock_file.with_suffix(".sqlite-wal").open("rb") as log:
+                os.fsync(log.fileno())
 
     @contextmanager
     def _among_processes(self) -> Iterator[None]:
@@ -66,7 +70,9 @@ class Database:
 
 def _sqlite(path: Path) -> Engine:
     url = URL.create("sqlite", database=str(path))
-    engine = create_engine(url, connect_args={"timeout": 120}, pool_size=16, max_overflow=-1)
+    engine = create_engine(
+        url, connect_args={"timeout": 120}, pool_size=16, pool_use_lifo=True, max_overflow=-1
+    )
 
     @event.listens_for(engine, "connect")
     def configure(connection: Any, _record: object) -> None:
