@@ -14,7 +14,7 @@ _NOISE = 0.05  # of one window's throughput
 _FIRST_WINDOWS = 2  # for a count's first estimate
 _SURE_WINDOWS = 16  # after which a count's estimate is no longer doubted
 _YOUNG_WINDOWS = 100  # after which only a likelier gain is worth leaving the choice for
-_RECHECK_WINDOWS = 40  # between looks at a neighbour
+_RECHECK_WINDOWS = 40  # between looks at another count
 _STALE_WINDOWS = (8, 3)  # what its old estimate is then worth, above the choice and below it
 _STEADY_WINDOWS = 4  # at one count, after which a change is taken for drift
 _DRIFT_WEIGHT = 0.15
@@ -119,7 +119,7 @@ class Governor:
             return None
         if lower and known[min(known)].bound(2) >= (1 - TOLERANCE) * best:
             return lower[-1]
-        return self._doubted(known) or self._recheck(rungs)
+        return self._doubted(known) or self._recheck(known, rungs)
 
     def _doubted(self, known: dict[int, Point]) -> int | None:
         """The least measured count that could yet displace the choice, turn about with it."""
@@ -141,13 +141,16 @@ class Governor:
             return self.last_count
         return min(doubted, key=lambda n: known[n].windows, default=None)
 
-    def _recheck(self, rungs: list[int]) -> int | None:
+    def _recheck(self, known: dict[int, Point], rungs: list[int]) -> int | None:
+        """In turn the choice's neighbours, and the fastest count, which sets the bar for fewer."""
         turn, due = divmod(self.windows, _RECHECK_WINDOWS)
         above = [n for n in rungs if n > self.choice][:1]
         below = [n for n in rungs if n < self.choice][-1:]
-        neighbours = above + below if turn % 2 else below + above
-        if due or not neighbours:
+        fastest = [max(known, key=lambda n: known[n].bound(-1))] if below else []
+        counts = [n for n in dict.fromkeys(below + above + fastest) if n != self.choice]
+        if due or not counts:
             return None
-        if point := self.curve.get(neighbours[0]):  # Drift has made it less sure than it was.
-            point.windows = min(point.windows, _STALE_WINDOWS[neighbours[0] < self.choice])
-        return neighbours[0]
+        count = counts[turn % len(counts)]
+        if point := known.get(count):  # Drift has made it less sure than it was.
+            point.windows = min(point.windows, _STALE_WINDOWS[count < self.choice])
+        return count
