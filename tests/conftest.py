@@ -28,6 +28,7 @@ def _private_home(tmp_path_factory, monkeypatch, kernels):
     monkeypatch.setenv("MLCRUNCH_HOME", str(make_home(tmp_path_factory.mktemp("home"), kernels)))
     for name in ("SERVER", "TOKEN", "DATABASE", "STORE"):
         monkeypatch.delenv(f"MLCRUNCH_{name}", raising=False)
+    monkeypatch.delenv("TORCHINDUCTOR_CACHE_DIR", raising=False)  # which torch sets for children
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
 
 

@@ -60,7 +60,8 @@ def test_a_day_in_a_volunteers_life(programs):
 
 def test_the_doctor_checks_every_engine_and_says_why_a_card_cant_be_used(programs, tmp_path):
     (cards := Cards(tmp_path / "cards")).plug_in(1)
-    programs.environment |= cards.environment
+    (scratch := tmp_path / "scratch").mkdir()
+    programs.environment |= cards.environment | {"TMPDIR": str(scratch)}
     output = programs.run("doctor", "--json", status=1)
     card, cpu = json.JSONDecoder().raw_decode(output)[0]["devices"]
     assert "can't compute on it" in card["problem"]
@@ -68,3 +69,4 @@ def test_the_doctor_checks_every_engine_and_says_why_a_card_cant_be_used(program
         ("fused", None),
         ("stacked", None),
     }
+    assert not list(scratch.iterdir())  # Not even torch writes outside the home.

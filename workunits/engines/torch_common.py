@@ -1,12 +1,14 @@
 """What the engines built on torch share."""
 
 import functools
+import os
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from workunits.engines.cache import cache_folder
 from workunits.formats.rows import AnyRows, Order, Rows
 from workunits.spec import randomness
 
@@ -18,6 +20,8 @@ _CARD_SHARE = 0.5  # of its free memory, that data may take
 def prepare_process(device: str) -> None:
     """Set up a process that only trains. Raises if torch can't compute on the device."""
     torch.set_num_threads(1)
+    # Its optimizers make this folder, by default among the system's temporary files.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder()))
     # At high learning rates most of Adam's moments become denormal, which is very slow.
     torch.set_flush_denormal(True)
     if device == "cuda":
