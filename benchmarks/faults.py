@@ -191,7 +191,13 @@ class Trial:
             self._processes[name].wait(60)
         self._proxy.close()
         self.fired = dict(self._proxy.done)
-        return [*self._check_ledger(), *self._check_leftovers()]
+        return [*self._check_engines(), *self._check_ledger(), *self._check_leftovers()]
+
+    def _check_engines(self) -> Iterator[str]:
+        """Another engine would give other bits."""
+        for log in self._owned.folder.glob("**/*.log"):
+            lines = log.read_text(errors="replace").splitlines()
+            yield from (line for line in lines if "is passed over" in line)
 
     def _check_ledger(self) -> Iterator[str]:
         storage = Storage(self._location)

@@ -1,8 +1,11 @@
+import os
 import textwrap
+import time
 
 import pytest
 
 from tests.support.builders import make_shape
+from workunits.engines.cache import cache_folder
 from workunits.training import choice, verdicts
 from workunits.training.choice import choose, trial_of
 from workunits.training.method import Method
@@ -37,6 +40,7 @@ def test_fused_passes_a_real_trial():
     [
         ("optimizer.ADAM_EPSILON = 1", "disagrees with `reference`"),
         ("import os; os.abort()", "killed by signal"),
+        ("import os; os.kill(os.getpid(), 9)", "killed by signal 9"),
         ("import time; time.sleep(999)", "hung"),
     ],
 )
@@ -53,6 +57,25 @@ def test_a_wrong_crashing_or_hanging_engine_fails_its_trial(
     if problem == "hung":
         monkeypatch.setattr(verdicts, "TIMEOUT_SECONDS", 0.5)
     assert problem in verdicts.hold_trial(trial_of(make_shape(), Method(engine="stacked"))).problem
+
+
+def test_a_trial_that_is_killed_from_outside_is_held_again(tmp_path, monkeypatch):
+    (once := tmp_path / "once").touch()
+    code = f"import os; os.remove({str(once)!r}); os.kill(os.getpid(), 9)"
+    (tmp_path / "sitecustomize.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    assert verdicts.hold_trial(trial_of(make_shape(), Method(engine="fused"))).problem is None
+    assert not once.exists()
+
+
+def test_only_unused_kernels_are_removed_whatever_the_clock_says(tmp_path, monkeypatch):
+    for name, days in (("recent", 29), ("unused", 31)):
+        (folder := tmp_path / "cache/engines" / name).mkdir(parents=True)
+        os.utime(folder, (0, time.time() - days * 86_400))
+    monkeypatch.setenv("MLCRUNCH_HOME", str(tmp_path))
+    monkeypatch.setattr(time, "time", lambda: 4e9)
+    own = cache_folder()
+    assert {folder.name for folder in own.parent.iterdir()} == {own.name, "recent"}
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ import os
 import platform
 import shutil
 import tempfile
-import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -29,13 +28,14 @@ def _open(root: Path) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         os.utime(folder)
+        now = folder.stat().st_mtime  # by the file system's clock, which may not be ours
     except OSError:  # A read-only home costs a compilation at each start, and no more.
         folder = Path(tempfile.mkdtemp(prefix="mlcrunch-"))
         atexit.register(shutil.rmtree, folder, ignore_errors=True)
         return folder
     for other in root.iterdir():
         with suppress(OSError):
-            if other.stat().st_mtime < time.time() - _UNUSED_SECONDS:
+            if other.stat().st_mtime < now - _UNUSED_SECONDS:
                 shutil.rmtree(other)
     return folder
 

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 TIMEOUT_SECONDS = 300.0  # with the first compilation, on a slow and busy machine
 _POLL_SECONDS = 0.05
 _FAILURE_SECONDS = 86_400  # after which a failure, which may have been bad luck, is tried again
+# SIGKILL and SIGTERM come from outside, so they count against an engine only if they keep coming.
+_KILLED, _TRIES = (-9, -15), 3
 
 Waiting = Callable[[], None]  # called all through a wait; it may raise to end it
 
@@ -59,6 +61,17 @@ def _recall(path: Path) -> Verdict | None:
 
 
 def hold_trial(trial: Trial, waiting: Waiting = lambda: None) -> Verdict:
+    for _ in range(_TRIES):
+        status, lines = _run(trial, waiting)
+        if status not in _KILLED:
+            break
+    verdict = _read_verdict(status, lines)
+    if verdict.problem:
+        log.warning("The engine %s is passed over: %s", trial.method, verdict.problem)
+    return verdict
+
+
+def _run(trial: Trial, waiting: Waiting) -> tuple[int | None, list[str]]:
     with (
         tempfile.TemporaryFile(dir=cache_folder()) as given,
         tempfile.TemporaryFile(dir=cache_folder()) as said,
@@ -68,11 +81,7 @@ def hold_trial(trial: Trial, waiting: Waiting = lambda: None) -> Verdict:
         child = start_child("workunits.training.trial", stdin=given, stdout=said, stderr=said)
         status = _wait(child, waiting)
         said.seek(0)
-        lines = said.read().decode(errors="replace").strip().splitlines()
-    verdict = _read_verdict(status, lines)
-    if verdict.problem:
-        log.warning("The engine %s is passed over: %s", trial.method, verdict.problem)
-    return verdict
+        return status, said.read().decode(errors="replace").strip().splitlines()
 
 
 def _wait(child: subprocess.Popen[bytes], waiting: Waiting) -> int | None:
