@@ -197,7 +197,7 @@ class Trial:
         """Another engine would give other bits."""
         for log in self._owned.folder.glob("**/*.log"):
             lines = log.read_text(errors="replace").splitlines()
-            yield from (line for line in lines if "is passed over" in line)
+            yield from (line for line in lines if "The engine" in line)
 
     def _check_ledger(self) -> Iterator[str]:
         storage = Storage(self._location)
