@@ -10,6 +10,7 @@ from client.decide.state import HostState
 from client.home import Home
 from client.pipeline import protocol
 from client.status import Status
+from workunits.wording import counted
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ class Journal:
         """Call this before the event has changed the state."""
         match event:
             case events.LeaseGranted(lease, grant) | events.UnitFound(lease, grant):
-                log.info("Unit %.8s: %d runs of sweep %s.", lease, grant.runs, grant.sweep)
+                log.info("Unit %.8s: %s of %s.", lease, counted(grant.runs, "run"), grant.sweep)
             case events.ReportDelivered(lease, receipt):
                 log.info("Unit %.8s: %s.", lease, "being audited" if receipt.keep else "reported")
             case events.FetchFailed(lease, fault):

@@ -22,8 +22,8 @@ class LocalProject:
     def __init__(self, folder: Path, engine: str | None, cleanup: ExitStack) -> None:
         self._folder, self._engine, self._cleanup = folder, engine, cleanup
         self._stuck = 0
-        self._daemon: subprocess.Popen[bytes] | None = None
         self._server = self._start("server", "server_stub.private", folder / "server")
+        self._daemon = self._start("daemon", "client.private")  # It loads, and waits for orders.
         assert self._server.stdout is not None
         if not (line := self._server.stdout.readline()):
             raise InputError(self._last_words("server", self._server))
@@ -33,7 +33,6 @@ class LocalProject:
         )
 
     def start_daemon(self) -> None:
-        self._daemon = self._start("daemon", "client.private")
         orders = {
             "folder": str(self._folder / "host"),
             "url": self._address["address"],
@@ -50,7 +49,7 @@ class LocalProject:
         if progress and self._stuck > _STUCK_LOOKS:
             raise MlcrunchError(progress.notes[0])
         for name, child in (("server", self._server), ("daemon", self._daemon)):
-            if child is not None and child.poll():
+            if child.poll():
                 raise MlcrunchError(self._last_words(name, child))
 
     def _start(self, name: str, module: str, *arguments: object) -> subprocess.Popen[bytes]:

@@ -1,10 +1,14 @@
 """A server's project, its sweeps and their runs, as a researcher's program sees them."""
 
+import io
 import os
 import tempfile
 import time
 import warnings
-from collections.abc import Iterator
+import zipfile
+from collections import deque
+from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -17,6 +21,7 @@ from workunits.errors import InputError, MlcrunchError
 from workunits.files import write_whole
 from workunits.spec.sweep import check_name
 from workunits.wire.messages import (
+    ARCHIVE_RUNS,
     RunPage,
     RunResult,
     Submission,
@@ -137,7 +142,7 @@ class Sweep:
     def download(self, folder: str | os.PathLike[str]) -> list["Run"]:
         """Write the results so far into a folder, and return the runs."""
         runs = list(self._runs(curves=True))
-        write_results(Path(folder), self.progress(), runs, self._weights)
+        write_results(Path(folder), self.progress(), runs, self._all_weights(runs))
         return runs
 
     def _runs(self, *, curves: bool) -> Iterator["Run"]:
@@ -155,6 +160,17 @@ class Sweep:
 
     def _weights(self, run: RunResult) -> bytes:
         return self._transport.fetch(f"{self._path}/runs/{run.number}/weights")
+
+    def _all_weights(self, runs: Sequence[RunResult]) -> Iterator[tuple[RunResult, bytes]]:
+        left = deque(run for run in runs if run.has_weights)
+        while left:
+            query = "&".join(f"number={run.number}" for run in islice(left, ARCHIVE_RUNS))
+            content = self._transport.fetch(f"{self._path}/weights?{query}")
+            with zipfile.ZipFile(io.BytesIO(content)) as archive:
+                for entry in archive.infolist():
+                    run = left.popleft()
+                    if entry.file_size:  # Or its work was undone a moment ago.
+                        yield run, archive.read(entry)
 
 
 class Run(RunResult):

@@ -1,6 +1,6 @@
 """The files that a researcher takes home."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from workunits.errors import InputError
@@ -20,14 +20,13 @@ def write_results(
     folder: Path,
     sweep: SweepProgress,
     runs: Sequence[RunResult],
-    weights: Callable[[RunResult], bytes],
+    weights: Iterable[tuple[RunResult, bytes]],
 ) -> None:
     from workunits.reports.page import report_page  # Plotting is slow to import.
 
     make_folder(folder / "weights")
-    for run in runs:
-        if run.has_weights:
-            write_whole(folder / "weights" / f"{run.run}.safetensors", weights(run), durable=False)
+    for run, content in weights:
+        write_whole(folder / "weights" / f"{run.run}.safetensors", content, durable=False)
     _write(folder / "curves.csv", tables.curves_csv(runs))
     _write(folder / "results.csv", tables.results_csv(sweep, runs))
     _write(folder / "report.html", [report_page(sweep, runs)])

@@ -9,6 +9,10 @@ def _scaled(value: float, unit: str) -> str:
     return f"{value:.3g} {prefix}{unit}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def show_flop(flop: float) -> str:
     return _scaled(flop, "FLOP")
 

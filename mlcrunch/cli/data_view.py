@@ -17,7 +17,7 @@ from workunits.formats.yaml_file import flow
 from workunits.spec.expansion import expand
 from workunits.spec.shape import Shape
 from workunits.wire.messages import printable
-from workunits.wording import show_bytes, show_flop, show_seconds
+from workunits.wording import counted, show_bytes, show_flop, show_seconds
 
 _ENTRIES_SHOWN, _RUNS_SHOWN = 60, 20
 _CORE_FLOP_PER_SECOND = 4e10  # about what `fused` gets
@@ -74,7 +74,8 @@ def print_dry_run(prepared: Prepared) -> None:
     rows = " and ".join(f"{count:,} {split}" for split, count in info.rows.items())
     classes = f", in {len(info.classes)} classes" if info.classes else ""
     click.echo(
-        f"Sweep {spec.name}: {runs:,} runs of {len(shapes):,} shapes, on {rows} rows{classes}.\n"
+        f"Sweep {spec.name}: {counted(runs, 'run')} of {counted(len(shapes), 'shape')}, "
+        f"on {rows} rows{classes}.\n"
     )
     first = itertools.islice(expand(spec, info), _RUNS_SHOWN)
     print_table(

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from client.preferences.template import spell
 from client.status import DeviceStatus, PipelineStatus, Status
-from workunits.wording import show_flop, show_seconds
+from workunits.wording import counted, show_flop, show_seconds
 
 _BAR_CELLS, _MOST_PIPELINES = 20, 8
 
@@ -111,7 +111,7 @@ def _pipeline(pipeline: PipelineStatus, cells: str) -> list[str]:
     bar = (cells[0] * round(_BAR_CELLS * pipeline.progress)).ljust(_BAR_CELLS, cells[1])
     left = pipeline.seconds_left if pipeline.state == "training" else None
     when = pipeline.state if left is None else f"{show_seconds(left)} left"
-    work = f"{pipeline.runs} run{'s' * (pipeline.runs != 1)} of {pipeline.sweep}"
+    work = f"{counted(pipeline.runs, 'run')} of {pipeline.sweep}"
     return [f"{bar} {pipeline.progress:>4.0%}", when, work, pipeline.engine or ""]
 
 

@@ -14,6 +14,7 @@ from mlcrunch.project import Sweep
 from workunits.errors import MlcrunchError
 from workunits.spec.sweep import ACCURACY_COLUMNS
 from workunits.wire.messages import RunResult, Submitted, SweepProgress
+from workunits.wording import counted
 
 BEST_SHOWN = 5
 _LINE_SECONDS = 5.0
@@ -23,7 +24,7 @@ Show = Callable[[SweepProgress], None]
 
 def print_submitted(name: str, submitted: Submitted) -> None:
     new = "" if submitted.added == submitted.runs else f", {submitted.added:,} of them new"
-    click.echo(f"Sweep {name}: {submitted.runs:,} run{'s' * (submitted.runs != 1)}{new}.")
+    click.echo(f"Sweep {name}: {counted(submitted.runs, 'run')}{new}.")
 
 
 def follow(
@@ -124,4 +125,6 @@ def require_success(progress: SweepProgress) -> None:
     if progress.error:
         raise MlcrunchError(f"The sweep was stopped. {progress.error}")
     if failed := progress.runs.get("failed"):
-        raise MlcrunchError(f"{failed:,} runs failed. The error column of results.csv says why.")
+        raise MlcrunchError(
+            f"{counted(failed, 'run')} failed. The error column of results.csv says why."
+        )

@@ -8,6 +8,7 @@ import click
 
 from mlcrunch.cli import options
 from workunits.errors import InputError
+from workunits.wording import counted
 
 
 @click.command()
@@ -113,7 +114,7 @@ def leave(force: bool) -> None:
     from client.home import Home
 
     count = leaving.leave(home := Home.find(), force=force)
-    click.echo(f"Left, and handed back {count} unit{'s' * (count != 1)}. Thank you for crunching.")
+    click.echo(f"Left, and handed back {counted(count, 'unit')}. Thank you for crunching.")
     click.echo(f"Only your preferences remain, in {home.preferences}")
 
 

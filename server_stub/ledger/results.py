@@ -1,7 +1,9 @@
 """Runs' figures and weights, as their researcher gets them."""
 
+import io
 import math
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from workunits.spec.data import DatasetInfo
 from workunits.wire.messages import RunPage, RunResult
 
 PAGE_RUNS = 1000
+ARCHIVE_BYTES = 16_000_000
 
 
 def _runs(sweep: SweepRow) -> Select[Any]:
@@ -86,10 +89,38 @@ def _finite(figure: float) -> float | None:
 
 def weights(session: Session, blobs: BlobStore, sweep: SweepRow, number: int) -> tuple[str, bytes]:
     """A run's key, and its weights file."""
-    row = session.get(RunRow, number)
-    if row is None or row.sweep_id != sweep.id or not (row.head_states and row.head_bytes):
+    key, content = next(_weights_files(session, blobs, sweep, [number]))
+    if not content:
         raise NotFoundError(f"Sweep '{sweep.name}' has no weights for that run.")
-    data, network = DatasetInfo.model_validate(sweep.data), row.shape_row.shape.network
-    header = WeightsHeader(network=network, classes=data.classes, recipe=data.recipe)
-    state = read_states(blobs.path(row.head_states), [row.key])[row.key]
-    return row.key, encode_weights(header, state.result)
+    return key, content
+
+
+def weights_archive(
+    session: Session, blobs: BlobStore, sweep: SweepRow, numbers: Sequence[int]
+) -> bytes:
+    """A zip of the first runs' weights files: as many as fit, and at least one."""
+    with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
+        for key, own in _weights_files(session, blobs, sweep, dict.fromkeys(numbers)):
+            archive.writestr(f"{key}.safetensors", own)
+            if content.tell() >= ARCHIVE_BYTES:
+                break
+    return content.getvalue()
+
+
+def _weights_files(
+    session: Session, blobs: BlobStore, sweep: SweepRow, numbers: Collection[int]
+) -> Iterator[tuple[str, bytes]]:
+    """Each run's key and file, which is empty if the run has no weights now."""
+    chosen = select(RunRow).where(RunRow.id.in_(numbers))
+    rows = {row.id: row for row in session.scalars(chosen) if row.sweep_id == sweep.id}
+    data = DatasetInfo.model_validate(sweep.data)
+    for number in numbers:
+        if (row := rows.get(number)) is None:
+            raise NotFoundError(f"Sweep '{sweep.name}' has no run number {number}.")
+        if not (row.head_states and row.head_bytes):
+            yield row.key, b""
+            continue
+        network = row.shape_row.shape.network
+        header = WeightsHeader(network=network, classes=data.classes, recipe=data.recipe)
+        state = read_states(blobs.path(row.head_states), [row.key])[row.key]
+        yield row.key, encode_weights(header, state.result)

@@ -6,8 +6,9 @@ from torch.nn import functional
 
 import mlcrunch
 from mlcrunch.cli import main
+from server_stub.ledger import results
 from tests.support.builders import blobs_sweep, write_h5
-from tests.support.hosting import Borrowed
+from tests.support.hosting import Borrowed, finish_all
 
 RANDOM, HEAD = np.random.default_rng(0), {"linear": "output"}
 
@@ -91,3 +92,22 @@ def test_a_dry_run_needs_no_server(tmp_path):
 def test_the_public_names():
     assert all(getattr(mlcrunch, name) for name in dir(mlcrunch))
     assert dir(mlcrunch) == ["InputError", "MlcrunchError", "Project", "Run", "Sweep", "load_model"]
+
+
+@pytest.mark.parametrize("most_bytes", [1, 10**9])
+def test_weights_come_in_archives_and_each_is_its_own_runs(live, tmp_path, monkeypatch, most_bytes):
+    monkeypatch.setattr(results, "ARCHIVE_BYTES", most_bytes)
+    monkeypatch.setattr(mlcrunch.project, "ARCHIVE_RUNS", 3)
+    sweep = live.submit(blobs_sweep(tmp_path))
+    waiting = [run.model_copy(update={"has_weights": True}) for run in sweep.runs()]
+    assert list(sweep._all_weights(waiting)) == []  # as if their work had just been undone
+    finish_all(live, live.host())
+    runs = sweep.download(tmp_path / "out")
+    files = {path.stem: path.read_bytes() for path in (tmp_path / "out/weights").iterdir()}
+    assert files == {run.run: sweep._weights(run) for run in runs}
+    assert len(set(files.values())) == 4
+
+    other = live.researcher("other")
+    live.submit(blobs_sweep(tmp_path), other)
+    path = f"/v1/sweeps/blobs/weights?number={runs[0].number}"
+    assert live.request("GET", path, other).status_code == 404

@@ -23,6 +23,7 @@ Owner = Literal["host", "run", "network", "volunteer"]
 
 HASH_HEADER = "X-Content-SHA256"
 MAX_UNIT_RUNS = 1024
+ARCHIVE_RUNS = 100  # whose weights one request may ask for
 
 
 class Message(BaseModel):
