@@ -62,10 +62,10 @@ def _facts(status: Status) -> Iterator[tuple[str, str]]:
     if status.server and status.standing.page:
         yield "Your page", status.server + status.standing.page
     if status.in_use is not None:
-        kind = "a desktop" if status.in_use else "a host with no desktop"
-        source = (
-            f"by {status.idle_signal}" if status.idle_signal else f"as {kind} with no idle signal"
+        guess = (
+            f"since it has {'a desktop but' if status.in_use else 'no desktop and'} no idle signal"
         )
+        source = f"by {status.idle_signal}" if status.idle_signal else guess
         yield "Computer", f"{'in use' if status.in_use else 'idle'}, {source}"
     if held := ", ".join(f"{count} {stage}" for stage, count in status.units.items() if count):
         yield "Units", held
