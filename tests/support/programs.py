@@ -3,6 +3,7 @@
 import csv
 import os
 import re
+import signal
 import subprocess
 import sys
 from unittest.mock import patch
@@ -32,6 +33,11 @@ def is_alive(pid):
         return False
 
 
+def _hear_ctrl_c():
+    """A suite that a shell runs in the background inherits SIGINT as ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 def read_csv(path):
     with path.open(newline="") as file:
         return list(csv.DictReader(file))
@@ -47,7 +53,7 @@ class Programs:
 
     def _options(self, home):
         variables = {**os.environ, **self.environment, "MLCRUNCH_HOME": str(self.home(home))}
-        return {"env": variables, "cwd": self.folder, "text": True}
+        return {"env": variables, "cwd": self.folder, "text": True, "preexec_fn": _hear_ctrl_c}
 
     def run(self, *arguments, home="home", status=0):
         command = [*MLCRUNCH, *map(str, arguments)]
