@@ -10,7 +10,7 @@ from typing import Literal
 
 from filelock import FileLock, Timeout
 
-from server_stub import answering, background, tls
+from server_stub import answering, background, backup, tls
 from server_stub.ledger import access
 from server_stub.settings import Policy, Server
 from server_stub.storage import Location, Storage
@@ -81,7 +81,7 @@ def _claim(location: Location) -> Iterator[None]:
     folder = location.folder
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        lock = FileLock(folder / "server.lock")
+        lock = FileLock(folder / backup.LOCK_NAME)
         claimed = nullcontext() if location.database else lock.acquire(timeout=2)
     except Timeout:
         raise InputError(f"Another server is using {folder}. Stop it first.") from None

@@ -1,16 +1,13 @@
 """An operator's work on a project's storage. All of it is safe beside running servers."""
 
 import secrets
-import shutil
-import sqlite3
 import time
-from contextlib import closing
-from pathlib import Path
 
 from sqlalchemy import select, update
 from sqlalchemy.exc import DatabaseError
 from sqlalchemy.orm import Session
 
+from server_stub import backup
 from server_stub.ledger import admin, heartbeats, results
 from server_stub.settings import Server
 from server_stub.storage import Storage, migrations
@@ -26,7 +23,7 @@ from server_stub.storage.tables import (
     Verdict,
 )
 from workunits.errors import InputError
-from workunits.files import drafting, write_whole
+from workunits.files import write_whole
 from workunits.wire.admin import AccountChange, InviteTerms
 
 _PLAIN = {"synchronize_session": False}
@@ -36,6 +33,7 @@ def open_project(server: Server, *, trusting: bool = False) -> None:
     """Make or upgrade a project. The first admin's token and the first invite go into files."""
     storage, now = server.storage, server.clock()
     storage.blobs.check()
+    backup.put_to_use(storage.location.folder)
     try:
         with storage.database.writing() as session:
             migrations.upgrade(session.connection())
@@ -79,30 +77,6 @@ def _new_admin_token(session: Session, storage: Storage) -> None:
 def reset_admin_token(storage: Storage) -> None:
     with storage.database.writing() as session:
         _new_admin_token(session, storage)
-
-
-def back_up(storage: Storage, target: Path) -> int:
-    """Rows first, files second, so that no row names a missing file. Returns the blobs copied."""
-    folder = storage.location.folder
-    if target.exists() and any(target.iterdir()) and not (target / "blobs").is_dir():
-        raise InputError(f"{target} holds other files. Give an empty folder, or an earlier backup.")
-    (target / "blobs").mkdir(0o700, parents=True, exist_ok=True)
-    target.chmod(0o700)
-    copied = 0
-    with drafting(target / "project.sqlite") as draft:
-        source, copy = sqlite3.connect(folder / "project.sqlite"), sqlite3.connect(draft)
-        with closing(source), closing(copy):
-            source.backup(copy)
-        for sha256, _, _ in storage.blobs.listing():
-            if not (path := target / "blobs" / sha256[:2] / sha256).exists():
-                path.parent.mkdir(exist_ok=True)
-                with drafting(path) as blob:
-                    shutil.copyfile(storage.blobs.path(sha256), blob)
-                copied += 1
-    for name in ("admin.token", "invite.code", "tls.pem"):
-        if (folder / name).exists():
-            shutil.copy2(folder / name, target)
-    return copied
 
 
 def prune(storage: Storage, older_than_seconds: float) -> tuple[int, int]:

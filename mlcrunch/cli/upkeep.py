@@ -28,7 +28,7 @@ def _open(folder: Path, database: str | None, store: str | None) -> "Storage":
 @click.option("--to", "target", type=options.FOLDER, required=True, help="The backup's.")
 def backup(folder: Path, target: Path) -> None:
     """Copy a project that is kept in a folder, also while it is served."""
-    from server_stub.upkeep import back_up
+    from server_stub.backup import back_up
 
     copied = back_up(_open(folder, None, None), target)
     click.echo(

@@ -70,6 +70,35 @@ def test_a_backup_from_mid_sweep_restores_and_its_hosts_go_on(local, tmp_path):
         assert Project(restored.url, local.token).sweep("blobs").best().load_model() is not None
 
 
+def test_a_backup_never_writes_over_a_project(local, tmp_path):
+    def back_up(source, target):
+        arguments = ["admin", "backup", "--dir", source, "--to", target]
+        return CliRunner().invoke(main, list(map(str, arguments)))
+
+    other, copy, served = (tmp_path / name for name in ("other", "copy", "served"))
+    assert [back_up(local.folder, target).exit_code for target in (copy, served)] == [0, 0]
+    other.mkdir()
+    for folder in (other, served):
+        with live_server(Location(folder=folder)):
+            pass
+    for source, target, cause in (
+        (local.folder, local.folder, "the project itself"),
+        (copy, copy, "the project itself"),
+        (copy, local.folder, "has been served"),
+        (local.folder, other, "has been served"),
+        (local.folder, served, "has been served"),
+        (other, copy, "another project's backup"),
+    ):
+        before = [(target / name).stat().st_ino for name in ("project.sqlite", "admin.token")]
+        result = back_up(source, target)
+        assert (result.exit_code, cause in result.output) == (2, True), result.output
+        assert before == [(target / n).stat().st_ino for n in ("project.sqlite", "admin.token")]
+
+    (stale := copy / "project.sqlite-wal").write_bytes(b"of the earlier copy")
+    assert back_up(local.folder, copy).exit_code == 0
+    assert not stale.exists()
+
+
 def test_pruning_keeps_what_is_needed_and_work_can_still_be_undone(live, tmp_path):
     sweep, host = live.submit(blobs_sweep(tmp_path, keep_weights=1)), live.host(trusted=True)
     Borrowed(live, host).finish(budget_seconds=0)
