@@ -42,7 +42,9 @@ class Journal:
             case events.LeaseGranted(lease, grant) | events.UnitFound(lease, grant):
                 log.info("Unit %.8s: %s of %s.", lease, counted(grant.runs, "run"), grant.sweep)
             case events.ReportDelivered(lease, receipt):
-                log.info("Unit %.8s: %s.", lease, "being audited" if receipt.keep else "reported")
+                proof = lease in state.units and state.units[lease].challenges
+                sent = "reported, and kept for an audit" if receipt.keep else "reported"
+                log.info("Unit %.8s: %s.", lease, "its audit is answered" if proof else sent)
             case events.FetchFailed(lease, fault):
                 log.warning("Unit %.8s can't be fetched: %s", lease, fault.message)
             case events.TransferFailed(problem) if state.trouble is None:

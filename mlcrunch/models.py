@@ -51,6 +51,8 @@ def _along(scaling: Scaling, x: Tensor) -> tuple[Tensor, Tensor]:
     )  # Apple's GPUs have no other.
     figures = torch.tensor([scaling.mean, scaling.deviation], dtype=dtype, device=x.device)
     mean, deviation = figures.view(2, -1, *[1] * (x.dim() - 2 - scaling.axis))
+    if x.dim() < mean.dim() or x.shape[-mean.dim()] != len(mean):  # One would be broadcast.
+        raise InputError(f"The model takes {len(mean)} features or channels, not {tuple(x.shape)}.")
     return mean, deviation
 
 

@@ -179,6 +179,9 @@ class Run(RunResult):
     _sweep: Sweep = PrivateAttr()
 
     def load_model(self) -> "nn.Module":
+        if not self.has_weights:
+            why = "is beyond `keep_weights`" if self.status == "done" else f"is {self.status}"
+            raise MlcrunchError(f"Run {self.run} has no weights: it {why}.")
         from mlcrunch.models import load_model  # Nothing else here needs torch.
 
         with tempfile.TemporaryDirectory(prefix="mlcrunch-") as folder:

@@ -46,6 +46,8 @@ def under(*keys: str | int) -> Iterator[None]:
 def suggest(word: object, choices: Iterable[str]) -> str:
     """The remedy for a word that is not among the choices."""
     choices = sorted(choices)
+    if ":" in str(word) and str(word).partition(":")[0] in choices:
+        return "Put a space after the colon."
     if close := difflib.get_close_matches(str(word), choices, n=1):
         return f"Did you mean '{close[0]}'?"
     return f"Choose from: {', '.join(choices[:30])}." if choices else "There is none to choose."

@@ -129,6 +129,8 @@ def submit(
         sweep, submitted = project._submit(prepared, tracked)
     sweep_view.print_submitted(sweep.name, submitted)
     progress = sweep_view.follow(sweep) if wait else None
+    if (progress or sweep.progress()).cancelled:
+        click.echo(f"It has been cancelled. To go on: mlcrunch sweeps retry {sweep.name}")
     click.echo(f"Get the results with: mlcrunch results {sweep.name} --out DIR")
     if progress:
         sweep_view.require_success(progress)

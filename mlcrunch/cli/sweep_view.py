@@ -82,7 +82,10 @@ def print_sweeps(listed: Sequence[SweepProgress]) -> None:
     if listed:
         print_table(
             ["sweep", "done", "hosts", "runs"],
-            ([p.name, _percent(p), p.hosts, tally(p)] for p in listed),
+            (
+                [p.name, _percent(p), p.hosts, tally(p) + " (cancelled)" * p.cancelled]
+                for p in listed
+            ),
         )
     else:
         click.echo("You have no sweeps. Queue one with: mlcrunch submit SWEEP.yaml")
@@ -118,6 +121,10 @@ def print_results(progress: SweepProgress, runs: Sequence[RunResult], out: Path)
     for error in list({run.error: None for run in runs if run.status == "failed"})[:3]:
         click.echo(f"Failed with: {error}")
     click.echo(f"Results are in {out}: report.html, results.csv, curves.csv and weights/.")
+    if others := {path.stem for path in out.glob("weights/*.safetensors")} - {r.run for r in runs}:
+        click.echo(
+            f"Warning: weights/ also has {counted(len(others), 'file')} of another sweep.", err=True
+        )
 
 
 def require_success(progress: SweepProgress) -> None:

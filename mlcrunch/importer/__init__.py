@@ -181,6 +181,12 @@ class _Importer:
     def _warnings(self, recipe: Recipe, inputs: Statistics, targets: Statistics) -> Iterator[str]:
         if self._train.note:
             yield self._train.note
+        classes, output = len(self.targets.classes), self.targets.output(self._train.y)
+        if len(output) == 1 and classes > max(20, len(self._train) / 2):
+            yield (
+                f"{self._train.y.label} has {classes:,} classes in {len(self._train):,} rows, so "
+                "few can be learned. Check that it names the labels, or use `task: regression`."
+            )
         for column, figures, scaling, key in (
             (
                 self._train.x,

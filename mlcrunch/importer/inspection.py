@@ -82,7 +82,10 @@ def _describe(name: str, column: str | None, field: Field) -> Entry:
     except OSError as error:
         return entry.model_copy(update={"problem": f"can't be read: {error}."})
     if text:
-        return entry.model_copy(update={"classes": len(set(sample.ravel().tolist()))})
+        words, empty = set(sample.ravel().tolist()), {b"", ""}
+        return entry.model_copy(
+            update={"classes": len(words - empty), "missing": bool(words & empty)}
+        )
     numbers = sample.astype(np.float64)
     entry.missing, present = bool(np.isnan(numbers).any()), numbers[np.isfinite(numbers)]
     if present.size:

@@ -137,7 +137,7 @@ def _choose(
     ):
         raise InputError(
             f"'{name}' is a table. Say which of {', '.join(list(fields)[:30])} to use, as in "
-            f"{{dataset: {name}, columns: [{list(fields)[-1]}]}}."
+            f"{{dataset: {name}, columns: [{next(iter(fields))}]}}."
         )
     for column in map(str, columns):
         if column not in fields:

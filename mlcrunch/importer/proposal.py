@@ -15,7 +15,8 @@ _SPLITS: dict[Split, str] = {
     "train": "train(ing)?|tr",
 }
 _TARGET = re.compile(
-    r"(?<![a-z])(y|labels?|targets?|class(es)?|outputs?|species|truth)(?![a-z])", re.I
+    r"(?<![a-z])(y|labels?|targets?|class(es)?|outputs?|outcomes?|response|species|truth)(?![a-z])",
+    re.I,
 )
 _INDEX = re.compile(r"(?<![a-z])(index|ids?|idx|names?|time(stamp)?s?)$", re.I)
 

@@ -163,11 +163,12 @@ def _gather(
     if columns and (len(picks) > 1 or picks[0].columns):
         raise InputError("give `columns` with each dataset, as in {dataset: a, columns: [0, 2]}.")
     picks = (picks[0].model_copy(update={"columns": columns}),) if columns else picks
-    pieces = tuple(piece for pick in picks for piece in find_pieces(file, file_name, pick))
-    if any(foreign.is_text(p.field.dtype) for p in pieces) and not (
-        text_allowed and len(pieces) == 1
-    ):
-        raise InputError(f"{_label(picks, file_name)} holds text, not numbers. Save it as numbers.")
+    found = [(pick, piece) for pick in picks for piece in find_pieces(file, file_name, pick)]
+    pieces = tuple(piece for _, piece in found)
+    for pick, piece in () if text_allowed and len(pieces) == 1 else found:
+        if foreign.is_text(piece.field.dtype):
+            label = _label((pick,), file_name)
+            raise InputError(f"{label} holds text, not numbers. Save it as numbers.")
     return SideBySide(pieces)
 
 

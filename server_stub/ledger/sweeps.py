@@ -90,6 +90,8 @@ def _why_waiting(session: Session, sweep: SweepRow, now: float) -> tuple[list[st
     if most is None:
         tagged = f" with the tags {', '.join(sweep.tags)}" if sweep.tags else ""
         return [f"No host{tagged} has been heard lately."], False
+    if not most:
+        return ["No host that has joined offers a device yet."], False
     waiting = (ShapeRow.sweep_id == sweep.id, text("waiting > 0"))
     count, needed = session.execute(
         select(func.sum(ShapeRow.waiting), func.max(ShapeRow.run_bytes)).where(
@@ -97,7 +99,7 @@ def _why_waiting(session: Session, sweep: SweepRow, now: float) -> tuple[list[st
         )
     ).one()
     notes = []
-    if too_large := int(count or 0) if most else 0:
+    if too_large := int(count or 0):
         notes.append(
             f"{too_large:,} runs wait for a device with {show_bytes(needed)} of memory to spare; "
             f"the most on offer is {show_bytes(most)}. A smaller batch needs less."

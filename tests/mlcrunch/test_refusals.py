@@ -63,6 +63,10 @@ MISTAKES = [
     ("- relu", "- embedding: 5", 8, "must be the first layer", "whole numbers"),
     ("seeds: 2", "keep_weights: some", 15, "found 'some'", "integer"),
     ("seeds: 2", "version: 2", 15, "reads version 1", "Upgrade"),
+    ("linear: output", "linear:output", 9, "not a layer", "a space after the colon"),
+    ("seeds: 2", "normalize: standard", 15, "unknown key", "Indent it under `data:`"),
+    ("{values: [4, 8]}", "{min: 4, max: 8}\nsamples: 2", 7, "integer", "`integer: true`"),
+    ("x: inputs,", "x: [inputs, words],", 4, ": 'words' in d.h5 holds text", "as numbers"),
     ("name: s", "name: ../s", 1, "can't be a name", "letters, digits"),
 ]
 
@@ -73,6 +77,7 @@ def test_a_mistake_is_refused(tmp_path, old, new, line, cause, remedy):
     holed, unseen = x.copy(), y.copy()
     holed[7, 1], unseen[3] = np.nan, 9
     odd = {"short": y[:5], "holed": holed, "unseen": unseen, "wide": np.ones((20, 4))}
+    odd["words"] = np.full(20, b"a")
     write_h5(tmp_path / "d.h5", inputs=x, labels=y, inputs2=x, labels2=y, **odd)
     assert SWEEP.count(old) == 1
     sweep = tmp_path / "sweep.yaml"

@@ -1,3 +1,4 @@
+import h5py
 import numpy as np
 import pytest
 import torch
@@ -111,3 +112,53 @@ def test_weights_come_in_archives_and_each_is_its_own_runs(live, tmp_path, monke
     live.submit(blobs_sweep(tmp_path), other)
     path = f"/v1/sweeps/blobs/weights?number={runs[0].number}"
     assert live.request("GET", path, other).status_code == 404
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"mode": "a"}, {"locking": True}, {"locking": "best-effort"}]
+)
+def test_a_file_that_the_program_has_open_can_be_submitted(local, tmp_path, options):
+    sweep = blobs_sweep(tmp_path)
+    with h5py.File(next(tmp_path.glob("*.h5")), **options):
+        assert local.submit(sweep).progress().runs == {"waiting": 4}
+
+
+def test_a_model_refuses_one_column_for_several(local, tmp_path):
+    x, data = RANDOM.normal(size=(40, 3)), {"normalize": "standard"}
+    _, model, outputs = trained(
+        local, tmp_path, x, x @ [1, 2, 3], data, task="regression", model=[HEAD]
+    )
+    assert torch.allclose(model(x[0]), outputs[0])
+    with pytest.raises(mlcrunch.InputError, match="takes 3 features"):
+        model(x[:, :1])
+
+
+def test_what_a_researcher_might_miss_is_said(local, tmp_path):
+    def run(*arguments):
+        variables = {"MLCRUNCH_SERVER": local.url, "MLCRUNCH_TOKEN": local.token}
+        return CliRunner().invoke(main, list(map(str, arguments)), env=variables).output
+
+    sweep, host = local.submit(file := blobs_sweep(tmp_path, keep_weights=1)), local.host()
+    assert "offers a device" in run("sweeps", "show", "blobs")
+    sweep.cancel()
+    assert "mlcrunch sweeps retry blobs" in run("submit", file, "--wait")
+    sweep.retry()
+    finish_all(local, host)
+    with pytest.raises(mlcrunch.MlcrunchError, match="keep_weights"):
+        max(sweep.runs(), key=lambda own: own.val_loss).load_model()
+    assert "Warning" not in run("results", "blobs", "--out", tmp_path / "out")
+    (tmp_path / "out/weights/other.safetensors").touch()
+    assert "1 file of another sweep" in run("results", "blobs", "--out", tmp_path / "out")
+
+    write_h5(
+        ids := tmp_path / "ids.h5",
+        x=np.ones((60, 2)),
+        y=np.arange(60),
+        label=[b"a", b"b", b""] * 20,
+    )
+    assert "2 classes, some missing" in run("inspect", ids)
+    split = {"file": ids, "x": "x", "y": "y"}
+    with pytest.warns(UserWarning, match="60 classes in 60 rows"):
+        mlcrunch.Project(local.url, local.token).submit(
+            {"name": "ids", "task": "classification", "data": {"train": split}, "model": [HEAD]}
+        )

@@ -36,7 +36,7 @@ _FILTER_NAMES = {305: "LZO", 4: "SZIP"}
 
 
 def open_foreign(path: Path) -> File:
-    """Raises `InputError` with what the file is instead. Locking would fail on NFS."""
+    """Raises `InputError` with what the file is instead."""
     try:
         with path.open("rb") as raw:
             start = raw.read(512).removeprefix(b"\xef\xbb\xbf").lstrip()
@@ -47,9 +47,20 @@ def open_foreign(path: Path) -> File:
         other = "not an HDF5 file. Save the data with h5py." if start else "empty. Fetch it again."
         raise InputError(f"{path} is {next(known, other)}")
     try:
-        return h5py.File(path, "r", locking=False, rdcc_nbytes=_CHUNK_CACHE_BYTES)
+        return _open(path)
     except OSError as error:
         raise InputError(f"{path} can't be opened: {error}. Fetch or save it again.") from None
+
+
+def _open(path: Path) -> File:
+    """Locking would fail on NFS. But if the user's program has the file open, we must match it."""
+    for locking in (False, None, True):
+        try:
+            return h5py.File(path, "r", locking=locking, rdcc_nbytes=_CHUNK_CACHE_BYTES)
+        except OSError as error:
+            if "locking" not in str(error):
+                raise
+    return h5py.File(path, "r", locking="best-effort", rdcc_nbytes=_CHUNK_CACHE_BYTES)
 
 
 def is_saved_model(file: File) -> bool:

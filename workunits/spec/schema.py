@@ -49,11 +49,24 @@ class Schema(BaseModel):
         for typed, value in given.items():
             key = str(typed).lower()
             if key not in cls.model_fields:
-                raise SettingError((typed,), f"unknown key. {suggest(key, cls.model_fields)}")
+                raise SettingError((typed,), f"unknown key. {_remedy(key, cls)}")
             if key in tidied:
                 raise SettingError((typed,), "this key is given twice. Remove one.")
             tidied[key] = _fixed_word(key, value, cls.model_fields[key].annotation)
         return {key: value for key, value in tidied.items() if value is not None}
+
+
+def _remedy(key: str, schema: type[BaseModel]) -> str:
+    sections = [
+        f"`{name}:`"
+        for name, field in schema.model_fields.items()
+        if key in getattr(field.annotation, "model_fields", ())
+    ]
+    return (
+        f"Indent it under {' or '.join(sections)}."
+        if sections
+        else suggest(key, schema.model_fields)
+    )
 
 
 def _fixed_word(key: str, value: object, annotation: object) -> object:
@@ -94,4 +107,13 @@ def _explain(details: ErrorDetails) -> SettingError:
         wanted = "expected at least one entry"
     else:
         wanted = details["msg"].split(",")[0].replace("Input should be", "expected", 1)
-    return SettingError(path, f"{wanted}, but found {details['input']!r:.60}.")
+    return SettingError(path, f"{wanted}, but found {details['input']!r:.60}.{_hint(details)}")
+
+
+def _hint(details: ErrorDetails) -> str:
+    kind, given = details["type"], details["input"]
+    if kind == "int_from_float" and given > 1:
+        return " A parameter's range gives whole numbers with `integer: true`."
+    if kind == "model_type" and isinstance(given, str) and ":" in given:
+        return " Put a space after the colon."
+    return ""

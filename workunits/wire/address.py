@@ -17,7 +17,10 @@ def split_address(address: str) -> tuple[str, str | None]:
     except ValueError:
         sound = False
     if not sound or parts.query or parts.username is not None:
-        raise InputError(f"'{address}' is not a server's address. Write it as http://HOST:PORT.")
+        raise InputError(
+            f"'{address}' is not a server's address. Copy it whole from what `serve` prints: "
+            "http://HOST:PORT, or https://HOST:PORT#sha256=FINGERPRINT."
+        )
     pin = _PIN.fullmatch(parts.fragment.lower())
     if parts.fragment and not (pin and parts.scheme == "https"):
         raise InputError(
