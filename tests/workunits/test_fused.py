@@ -130,9 +130,10 @@ def test_processes_that_start_at_once_mend_a_damaged_cache(tmp_path):
     expected = start().communicate()[0]
     assert expected.endswith(b"False\n")
     copy = shutil.copytree(cache_folder(), tmp_path / "cache/engines" / cache_folder().name)
-    [damaged, *_] = copy.glob("kernels/*activation.forward/**/*.nbc")
-    damaged.write_bytes(damaged.read_bytes()[:100])
+    machine_code = "kernels/*activation.forward/**/*.nbc"  # one for each installation
+    for damaged in copy.glob(machine_code):
+        damaged.write_bytes(damaged.read_bytes()[:100])
     shutil.rmtree(next(copy.glob("kernels/*activation.backward")))
     together = [start(MLCRUNCH_HOME=str(tmp_path)) for _ in range(3)]
     assert [process.communicate()[0] for process in together] == [expected] * 3
-    assert damaged.stat().st_size > 100
+    assert [path.stat().st_size > 100 for path in copy.glob(machine_code)] == [True]
