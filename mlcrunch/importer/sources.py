@@ -164,12 +164,11 @@ def _gather(
         raise InputError("give `columns` with each dataset, as in {dataset: a, columns: [0, 2]}.")
     picks = (picks[0].model_copy(update={"columns": columns}),) if columns else picks
     found = [(pick, piece) for pick in picks for piece in find_pieces(file, file_name, pick)]
-    pieces = tuple(piece for _, piece in found)
-    for pick, piece in () if text_allowed and len(pieces) == 1 else found:
-        if foreign.is_text(piece.field.dtype):
-            label = _label((pick,), file_name)
-            raise InputError(f"{label} holds text, not numbers. Save it as numbers.")
-    return SideBySide(pieces)
+    texts = tuple(pick for pick, piece in found if foreign.is_text(piece.field.dtype))
+    if texts and not (text_allowed and len(found) == 1):
+        label = _label(texts[:1], file_name)
+        raise InputError(f"{label} holds text, not numbers. Save it as numbers.")
+    return SideBySide(tuple(piece for _, piece in found))
 
 
 def _refuse_leak(x: SideBySide, y: SideBySide) -> None:

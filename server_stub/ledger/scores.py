@@ -82,9 +82,8 @@ def record(session: Session, outcomes: Mapping[int, Outcome]) -> None:
         return run.stage == Stage.SCORING and run.head_states == outcomes[run.id].states
 
     # The runs of one upload come from one lease.
-    for run in {
-        r.head_states: r for r in runs if outcomes[r.id].false_claim and awaited(r)
-    }.values():
+    accused = {r.head_states: r for r in runs if outcomes[r.id].false_claim and awaited(r)}
+    for run in accused.values():
         if awaited(run):  # Undoing another lease may have rewound it.
             _punish(session, run, outcomes)
     scored = list(filter(awaited, runs))

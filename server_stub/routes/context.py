@@ -6,16 +6,19 @@ from typing import Annotated
 
 from fastapi import Depends, Path, Query, Request, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
+from pydantic import Field
 
 from server_stub.errors import ForbiddenError
 from server_stub.ledger import access
 from server_stub.settings import Server
 from workunits.spec.sweep import NAME_PATTERN
-from workunits.wire.messages import HASH_HEADER
+from workunits.wire.messages import ARCHIVE_RUNS, HASH_HEADER
 
 Name = Annotated[str, Path(pattern=NAME_PATTERN)]
-Number = Annotated[int, Path(ge=0, le=2**62)]
-After = Annotated[int, Query(ge=0, le=2**62)]
+_Id = Annotated[int, Field(ge=0, le=2**62)]
+Number = Annotated[_Id, Path()]
+Numbers = Annotated[list[_Id], Query(min_length=1, max_length=ARCHIVE_RUNS)]
+After = Annotated[_Id, Query()]
 
 
 async def _server(request: Request) -> Server:

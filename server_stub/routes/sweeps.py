@@ -3,14 +3,20 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
-from pydantic import Field
 
 from server_stub.ledger import results, sweeps
-from server_stub.routes.context import After, Name, Number, Researcher, TheServer, small_file
+from server_stub.routes.context import (
+    After,
+    Name,
+    Number,
+    Numbers,
+    Researcher,
+    TheServer,
+    small_file,
+)
 from server_stub.worker import intake
 from workunits.errors import InputError
 from workunits.wire.messages import (
-    ARCHIVE_RUNS,
     RunPage,
     Submission,
     Submitted,
@@ -93,14 +99,7 @@ def weights(server: TheServer, owner: Researcher, name: Name, number: Number) ->
 
 
 @router.get("/{name}/weights", response_class=Response)
-def weights_archive(
-    server: TheServer,
-    owner: Researcher,
-    name: Name,
-    number: Annotated[
-        list[Annotated[int, Field(ge=0, le=2**62)]], Query(min_length=1, max_length=ARCHIVE_RUNS)
-    ],
-) -> Response:
+def weights_archive(server: TheServer, owner: Researcher, name: Name, number: Numbers) -> Response:
     """A zip with a file for each of these runs in turn, until it is full: ask again for the rest.
 
     A run that has no weights now gets an empty file.
