@@ -137,7 +137,8 @@ class Trainer:
         """Open a stack of the most advanced unfinished runs. After a pause, they are the same."""
         method, groups = self._method_for(first.shape), [first]
         if ENGINES[method.engine].mixes_networks:
-            groups = [own for own in others if self._can_share_a_stack(first, own)]
+            key = self._stack_key(first)
+            groups = [own for own in others if self._stack_key(own) == key]
         waiting = [(own, run) for own in groups for run in self._unfinished(own)]
         furthest = max(self._step_reached(*pair) for pair in waiting)
         width = min(self._method_for(own.shape).width for own in groups)
@@ -153,17 +154,16 @@ class Trainer:
         )
         return runs, cohort
 
-    def _can_share_a_stack(self, first: Group, other: Group) -> bool:
-        """Different folds can, if the rows of all the folds are few enough to hold at once."""
-        folds = (view := first.shape.view) and view.folds
+    def _stack_key(self, group: Group) -> object:
+        """Groups with equal keys can share a stack.
+
+        Different folds can, if the rows of all the folds are few enough to hold at once.
+        """
+        shape = group.shape
+        folds = shape.view and shape.view.folds
         small = self._dataset.data_bytes * (folds or 1) <= _FOLDS_BYTES
-
-        def traits(group: Group) -> object:
-            shape, joins = group.shape, small and group.shape.rows < SORTED_COUNT
-            rows = shape.batch_rows if joins else (shape.fold,)
-            return self._method_for(shape).engine, group.target_step, shape.kin, rows
-
-        return traits(first) == traits(other)
+        rows = shape.batch_rows if small and shape.rows < SORTED_COUNT else (shape.fold,)
+        return self._method_for(shape).engine, group.target_step, shape.kin, rows
 
     def _collect(self, runs: list[Run], cohort: Cohort) -> None:
         groups = [self._unit.by_key[run.key][0] for run in runs]
