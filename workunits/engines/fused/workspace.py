@@ -1,7 +1,8 @@
 """The memory that slabs pass through, and the tables of layers that point into it."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -33,32 +34,42 @@ class Workspace:
 
     def __init__(self, shape: Shape) -> None:
         plans = plan_layers(shape.network)
-        measured = _Layout(shape, plans, address=0)
-        self._memory = aligned_zeros(measured.end // 4)
+        self._memory = aligned_zeros(_Layout(shape, plans).size_bytes // 4)
         self._layout = _Layout(shape, plans, self._memory.ctypes.data)
-        self.program = self._layout.program
+        self.program = self._layout.program()
 
 
 class _Layout:
-    def __init__(self, shape: Shape, plans: list[Plan], address: int) -> None:
-        self.end, self._plans, self._only_measures = address, plans, address == 0
+    """Gives every buffer its place in a block of memory that starts at `address`."""
+
+    def __init__(self, shape: Shape, plans: list[Plan], address: int = 0) -> None:
+        self._shape, self._plans, self._address, self.size_bytes = shape, plans, address, 0
         self._arrays = list[NDArray[Any]]()  # It keeps alive what the kernels point to.
         self._scales = np.array(shape.target_scale, np.float32)
         self._class_weights = class_weight_table(shape)
         self._tables = [self._keep(np.array(plan.table, np.int64)) for plan in plans]
         self._commons = [self._reserve(plan.common) for plan in plans]
         count = -(-shape.batch_rows // WIDTH) if any(plan.common for plan in plans) else 1
-        self.program = Program(
-            spaces=self._keep_records([self._place_space(shape) for _ in range(count)]),
-            space_count=count,
-            layer_count=len(plans),
-            input_size=math.prod(shape.network.input),
-            masked_steps=shape.network.input[0] * shape.network.masked,
-            square=self._reserve(WIDTH),
-            scratch=self._reserve(max(plan.scratch for plan in plans)),
+        self._spaces = [self._place_space(shape) for _ in range(count)]
+        self._square = self._reserve(WIDTH)
+        self._scratch = self._reserve(max(plan.scratch for plan in plans))
+
+    def program(self) -> Program:
+        """Pack the records for the kernels. They are valid for as long as this layout lives."""
+        network = self._shape.network
+        spaces = [space(self._keep_records(layers)) for layers, space in self._spaces]
+        return Program(
+            spaces=self._keep_records(spaces),
+            space_count=len(spaces),
+            layer_count=len(self._plans),
+            input_size=math.prod(network.input),
+            masked_steps=network.input[0] * network.masked,
+            square=self._square,
+            scratch=self._scratch,
         )
 
-    def _place_space(self, shape: Shape) -> Space:
+    def _place_space(self, shape: Shape) -> tuple[list[Layer], Callable[[Pointer[Layer]], Space]]:
+        """A slab's layers, and a function that makes its space once they have been packed."""
         plans, layers, wants_dx = self._plans, list[Layer](), False
         widest = max(plan.positions * max(plan.inputs, plan.outputs) for plan in plans)
         first = x = self._reserve(math.prod(shape.network.input))
@@ -68,8 +79,8 @@ class _Layout:
             dy, spare = (dx, spare) if plan.passes_dy else (spare, dx)
             layers.append(self._place(plan, layers, x, dx, dy, wants_dx))
             x, dx, wants_dx = layers[-1].y, dy, wants_dx or plan.weights is not None
-        return Space(
-            layers=self._keep_records(layers),
+        return layers, functools.partial(
+            Space,
             x=first,
             loss=self._place_loss(shape, x, dx),
             aside=self._reserve(max(plan.aside for plan in plans)),
@@ -128,12 +139,10 @@ class _Layout:
         return pointer(array)
 
     def _keep_records(self, records: Sequence[object]) -> Pointer[Any]:
-        if self._only_measures:
-            return Pointer(0)
         return self._keep(np.frombuffer(b"".join(map(pack, records)), np.int64))
 
     def _reserve(self, count: int, before: int = 0) -> Vecs:
         """Reserve `count` vectors, with `before` zeros ahead and room for transposing after."""
-        start = self.end + before * _VEC_BYTES
-        self.end = start + (count + HALF) * _VEC_BYTES
-        return Pointer(start)
+        offset = self.size_bytes + before * _VEC_BYTES
+        self.size_bytes = offset + (count + HALF) * _VEC_BYTES
+        return Pointer(self._address + offset)
