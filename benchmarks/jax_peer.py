@@ -169,15 +169,14 @@ def _stretch(
 
 
 def _start(shape: Shape, seed: int) -> Array:
+    """A run's state, on the host."""
     flat = starting_state(shape, seed).weights
     weights = {
-        placed.name: [
-            jnp.array(flat[span].reshape(t.dims).T) for t, span in placed.tensors if t.trained
-        ]
+        placed.name: [flat[span].reshape(t.dims).T for t, span in placed.tensors if t.trained]
         for placed in shape.network.all_placed
     }
-    moments = (jax.tree.map(jnp.zeros_like, weights) for _ in range(2))
-    return weights, *moments, jnp.zeros(()), jnp.uint32(seed)
+    moments = (jax.tree.map(np.zeros_like, weights) for _ in range(2))
+    return weights, *moments, np.float32(0), np.uint32(seed)
 
 
 def variants(shape: Shape, rows: Rows, width: int) -> list[Advance]:
@@ -193,7 +192,8 @@ def start(
     stretch, state = functools.partial(_stretch, shape, patches), _start(shape, 0)
     if width > 1:
         stretch = jax.vmap(stretch, (0, 0, None, None))
-        state = jax.tree.map(lambda *own: jnp.stack(own), *(_start(shape, n) for n in range(width)))
+        state = jax.tree.map(lambda *own: np.stack(own), *(_start(shape, n) for n in range(width)))
+    state = jax.tree.map(jnp.array, state)
     compiled, x, y = jax.jit(stretch, donate_argnums=0), jnp.array(rows.x), jnp.array(rows.y)
     x = x.transpose(0, 2, 3, 1) if x.ndim == 4 else x
 
