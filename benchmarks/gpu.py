@@ -75,13 +75,14 @@ def _entries(shape: Shape, device: Device, peers: Device, most: int) -> Iterator
                 start = functools.partial(_with_arena, program, device, shape, width)
                 yield name, f"{width} runs, {program} arena", start
     # The peers are not held to the memory that a volunteer's stack may take.
-    tried = sorted({min(w, most) for w in ((64, 256, 1024) if shape.step_flop < 1e8 else (8, 64))})
-    for width in tried:
-        yield "JAX", f"{width} runs", functools.partial(_jax, shape, width)
+    usual = (64, 256, 1024) if shape.step_flop < 1e8 else (8, 64, 256)
+    tried = sorted({min(width, most) for width in usual})
     for method in (own for own in candidates(shape, peers) if own.engine == "stacked"):
         for width in tried:
             wide = method.model_copy(update={"width": width})
             yield "stacked", f"{width} runs, {method}", functools.partial(_engine, wide, shape)
+    for width in tried:  # JAX comes last, since it never gives a card's memory back.
+        yield "JAX", f"{width} runs", functools.partial(_jax, shape, width)
 
 
 def _rate(losses: Stretches, seconds: float, first_losses: list[float]) -> float:
