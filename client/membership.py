@@ -11,8 +11,9 @@ from client.records import read_record, write_record
 from client.store import Store
 from workunits.errors import InputError
 from workunits.formats.header import Format
+from workunits.text import printable
 from workunits.wire.address import split_address
-from workunits.wire.messages import Joined, JoinRequest, printable
+from workunits.wire.messages import Joined, JoinRequest
 from workunits.wire.transport import Transport
 
 NOT_JOINED = "This host has joined no server. Use `mlcrunch join URL --invite CODE`."

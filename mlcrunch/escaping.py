@@ -6,29 +6,23 @@ Commands need not escape anything themselves: standard output and standard error
 import json
 import re
 import sys
-import unicodedata
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import TextIO, cast
 
+from workunits.text import is_unsafe
+
 _UNUSUAL = re.compile(r"[^ -~\n\t]")
-# Controls, invisible formatting such as right-to-left overrides, surrogates and line separators.
-_UNSAFE_CATEGORIES = {"Cc", "Cf", "Cs", "Zl", "Zp"}
-_JOINERS = "\u200c\u200d"  # Persian words and composed emoji need these.
 
 
 def escaped(text: str) -> str:
     """The escapes are JSON's, so that printed JSON and quoted YAML keep their meaning."""
-    return _UNUSUAL.sub(lambda found: _escape(found) if _is_unsafe(found[0]) else found[0], text)
+    return _UNUSUAL.sub(lambda found: _escape(found) if is_unsafe(found[0]) else found[0], text)
 
 
 def one_line(text: str) -> str:
     """Escape line breaks too, in text that has none of its own, such as an error or a cell."""
     return escaped(text).replace("\n", r"\n")
-
-
-def _is_unsafe(letter: str) -> bool:
-    return unicodedata.category(letter) in _UNSAFE_CATEGORIES and letter not in _JOINERS
 
 
 def _escape(found: re.Match[str]) -> str:

@@ -17,7 +17,8 @@ from server_stub.routes import admin, blobs, health, heartbeat, hosts, sweeps
 from server_stub.settings import Server
 from server_stub.views.pages import error_page
 from workunits.errors import InputError
-from workunits.wire.messages import REFUSAL_HEADER, printable
+from workunits.text import printable
+from workunits.wire.messages import REFUSAL_HEADER
 
 log = logging.getLogger(__name__)
 

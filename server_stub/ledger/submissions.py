@@ -20,7 +20,8 @@ from workunits.spec.expansion import PlannedRun, expand, expand_trials, ranking_
 from workunits.spec.shape import Shape
 from workunits.spec.sweep import SweepSpec, Trial
 from workunits.spec.view import View
-from workunits.wire.messages import MAX_ADDED_RUNS, AddedRuns, Submission, Submitted, printable
+from workunits.text import printable
+from workunits.wire.messages import MAX_ADDED_RUNS, AddedRuns, Submission, Submitted
 
 _CHUNK_RUNS = 2000
 

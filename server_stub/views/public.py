@@ -12,7 +12,8 @@ from server_stub.storage.tables import HostRow, SweepRow
 from server_stub.views.account import Visitor
 from server_stub.views.pages import Form, page
 from workunits.quantities import read_number
-from workunits.wire.messages import DeviceReport, printable
+from workunits.text import printable
+from workunits.wire.messages import DeviceReport
 
 router = APIRouter(include_in_schema=False)
 

@@ -24,10 +24,10 @@ from workunits.formats.states_file import read_scattered
 from workunits.formats.views import viewed
 from workunits.spec.figures import Ranking
 from workunits.spec.shape import Run, Shape
+from workunits.text import printable
 from workunits.training.agreement import nudged
 from workunits.training.choice import choose, choose_for_each
 from workunits.training.method import Method
-from workunits.wire.messages import printable
 
 log = logging.getLogger(__name__)
 

@@ -16,12 +16,7 @@ from workunits.spec.figures import Ranking
 from workunits.spec.partition import MOST_CARDS
 from workunits.spec.shape import Task
 from workunits.spec.sweep import ACCURACY_COLUMNS, SweepSpec, Trial
-
-
-def printable(text: str) -> str:
-    """Blank out unprintable characters: a peer's text reaches terminals, logs and databases."""
-    return "".join(letter if letter.isprintable() else " " for letter in text)
-
+from workunits.text import printable
 
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 LeaseId = Annotated[str, Field(pattern=r"^[0-9a-f]{32}$")]

@@ -22,8 +22,9 @@ from pydantic import BaseModel, ValidationError
 
 from workunits.errors import InputError, MlcrunchError
 from workunits.system.files import publish, sha256_of
+from workunits.text import printable
 from workunits.wire.address import split_address, split_site, with_scheme_hint
-from workunits.wire.messages import HASH_HEADER, REFUSAL_HEADER, Received, printable
+from workunits.wire.messages import HASH_HEADER, REFUSAL_HEADER, Received
 from workunits.wire.network_variables import bundle_variable, describe_authorities, describe_proxy
 
 PIECE_BYTES = 8_000_000  # the most of an upload that a broken connection can cost
