@@ -1,1 +1,3 @@
 """What hosts and the server agree on."""
+
+VERSION = "0.2.0"

@@ -7,6 +7,7 @@ import click
 
 from mlcrunch.cli import admin, config, doctor, operator, researcher, volunteer
 from mlcrunch.escaping import escaping_output, one_line
+from workunits import VERSION
 from workunits.errors import InputError, MlcrunchError, describe_os_error
 
 
@@ -33,7 +34,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="mlcrunch")
+@click.version_option(VERSION, package_name="mlcrunch")
 def main() -> None:
     """Train thousands of small neural networks on spare GPUs and CPUs.
 
