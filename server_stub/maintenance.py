@@ -5,6 +5,7 @@ All of it is safe while servers are running.
 
 import secrets
 import time
+from collections.abc import Mapping
 
 from sqlalchemy import select, update
 from sqlalchemy.exc import DatabaseError
@@ -29,12 +30,18 @@ from server_stub.storage.tables import (
 from workunits.errors import InputError
 from workunits.system.files import write_whole
 from workunits.wire.admin import AccountChange, InviteTerms
+from workunits.wire.messages import ProjectInfo
 
 _NO_SESSION_SYNC = {"synchronize_session": False}
 
 
-def open_project(server: Server, *, trusting: bool = False) -> None:
-    """Make or upgrade a project. The first admin's token and the first invite go into files."""
+def open_project(
+    server: Server, *, trusting: bool = False, described: Mapping[str, str] | None = None
+) -> ProjectInfo:
+    """Make or upgrade a project. The first admin's token and the first invite go into files.
+
+    `described` has any fields of the project's description that are to change.
+    """
     storage, now = server.storage, server.clock()
     storage.blobs.put_to_use()
     backup.put_to_use(storage.location.folder)
@@ -42,13 +49,15 @@ def open_project(server: Server, *, trusting: bool = False) -> None:
         with storage.database.writing() as session:
             migrations.upgrade(session.connection())
             if session.get(ProjectRow, 1) is None:
-                session.add(ProjectRow(id=1, pulse_at=now))
+                session.add(ProjectRow(id=1, pulse_at=now, info={}))
                 _new_admin_token(session, storage)
                 terms = InviteTerms(
                     code=_write_new_secret(storage, "invite.code"), trusted=trusting
                 )
                 admin.set_invite(session, "first", terms, now)
-            heartbeats.pulse(session, now, server.policy)
+            project = heartbeats.pulse(session, now, server.policy)
+            project.info = {"id": secrets.token_hex(16), **project.info, **(described or {})}
+            return ProjectInfo.model_validate(project.info)
     except DatabaseError as error:
         cause = str(error.orig).strip().splitlines()[0]
         remedy = "Check --database." if storage.database.shared else "Restore it from a backup."

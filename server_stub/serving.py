@@ -2,7 +2,7 @@
 
 import ipaddress
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,11 +39,12 @@ def serve(
     workers: int = 1,
     processes: int = 1,
     trusting: bool = False,
+    described: Mapping[str, str] | None = None,
 ) -> None:
     """Serve until SIGINT or SIGTERM. With `trusting`, a new project's first invite is trusted."""
     with _lock_folder(location), _listen(listening.host, listening.port) as listener:
         server = Server(Storage(location), policy)
-        open_project(server, trusting=trusting)
+        info = open_project(server, trusting=trusting, described=described)
         server.storage.blobs.remove_drafts()
         certificate = _certificate(location.folder, listening, listener)
         address = _address(listening, listener, certificate)
@@ -54,7 +55,7 @@ def serve(
             *[background.Child(web_process.__name__, task, [task.descriptor])] * (processes - 1),
         ]
         with background.running(server, children):
-            on_ready(Announcement(address=address, invite_code=_first_invite(server)))
+            on_ready(Announcement(address=address, invite_code=_first_invite(server), info=info))
             web_process.serve_requests(server, endpoint, listener)
 
 

@@ -1,5 +1,6 @@
 """A server's settings, and the `Server` object that holds its storage, policy and clock."""
 
+import logging
 import random
 import time
 from collections.abc import Callable
@@ -51,3 +52,9 @@ class Server:
     @property
     def setup(self) -> ServerSetup:
         return ServerSetup(location=self.storage.location, policy=self.policy)
+
+
+def start_logging() -> None:
+    """Log the project's events, and only the warnings of libraries."""
+    logging.basicConfig(format="%(asctime)s %(message)s")
+    logging.getLogger("server_stub").setLevel(logging.INFO)

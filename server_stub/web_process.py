@@ -1,7 +1,6 @@
 """Serving HTTP with uvicorn, in the server's main process or in an extra web process."""
 
 import gc
-import logging
 import socket
 import sys
 from pathlib import Path
@@ -10,7 +9,7 @@ import uvicorn
 from pydantic import BaseModel
 
 from server_stub.app import create_app
-from server_stub.settings import Server, ServerSetup
+from server_stub.settings import Server, ServerSetup, start_logging
 from server_stub.storage import Storage
 from workunits.system.processes import receive_task
 
@@ -45,7 +44,7 @@ def serve_requests(server: Server, endpoint: Endpoint, listener: socket.socket) 
 
 def main() -> None:
     task = receive_task(Task)
-    logging.basicConfig(format="%(asctime)s %(message)s")
+    start_logging()
     server = Server(Storage(task.setup.location), task.setup.policy)
     serve_requests(server, task.endpoint, socket.socket(fileno=task.descriptor))
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from mlcrunch.cli import maintenance, options
+from workunits.errors import MlcrunchError
 from workunits.quantities import show_bytes, show_flop, show_seconds
 
 if TYPE_CHECKING:
@@ -205,6 +206,8 @@ def hosts(as_json: bool, server: str, token: str) -> None:
         [
             str(one.id),
             one.name,
+            one.volunteer,
+            one.activity,
             one.standing,
             f"{show_seconds(max(0, time.time() - one.seen_at))} ago",
             show_flop(one.credit_flop),
@@ -212,7 +215,8 @@ def hosts(as_json: bool, server: str, token: str) -> None:
         ]
         for one in listed
     )
-    return print_table(["id", "name", "standing", "last seen", "credit", "tags"], rows)
+    columns = ["id", "name", "volunteer", "state", "standing", "last seen", "credit", "tags"]
+    return print_table(columns, rows)
 
 
 @admin.command()
@@ -226,6 +230,17 @@ def hosts(as_json: bool, server: str, token: str) -> None:
 )
 @_tags
 @click.option("--no-tags", is_flag=True, help="Remove the host's tags. Use --tag to replace them.")
+@click.option(
+    "--drain/--undrain",
+    "drained",
+    default=None,
+    help="A drained host finishes the work that it holds, and is given no more.",
+)
+@click.option(
+    "--forget",
+    is_flag=True,
+    help="End the host's token and take it off the list. Its volunteer keeps its credit.",
+)
 @options.connection
 def host(
     number: int,
@@ -234,10 +249,12 @@ def host(
     redo: bool,
     tags: tuple[str, ...],
     no_tags: bool,
+    drained: bool | None,
+    forget: bool,
     server: str,
     token: str,
 ) -> None:
-    """Trust, tag or block a host."""
+    """Show a host; or trust, tag, drain, block or forget it."""
     from workunits.spec.schema import parse
     from workunits.wire import admin as wire
 
@@ -246,11 +263,28 @@ def host(
         "blocked": redo or blocked,
         "redo": redo,
         "tags": () if no_tags else tags or None,
+        "drained": drained,
     }
     now = _call(
         server, token, "PATCH", f"hosts/{number}", wire.Host, parse(wire.HostChange, change)
     )
+    if not now.state and (forget or drained is not None):
+        raise MlcrunchError("This server can't drain or forget a host. Upgrade it.")
+    if forget:
+        _call(server, token, "DELETE", f"hosts/{number}", wire.Host)
+        click.echo(f"Host {now.id}, {now.name}, is forgotten. Its volunteer keeps its credit.")
+        return
     click.echo(f"Host {now.id}, {now.name}: {now.standing}; tags: {' '.join(now.tags) or 'none'}")
+    facts = {
+        "State": ". ".join(filter(None, (now.activity, now.blocked or now.reason))),
+        "Volunteer": now.volunteer,
+        "Devices": ", ".join(device.name for device in now.devices),
+        "System": now.system,
+        "Version": now.version,
+    }
+    for label, value in facts.items():
+        if value:
+            click.echo(f"  {label:<11}{value}")
 
 
 COMMANDS = [admin]

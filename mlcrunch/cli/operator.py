@@ -1,6 +1,5 @@
 """The command that runs a server."""
 
-import logging
 import shlex
 import sys
 from contextlib import suppress
@@ -60,6 +59,10 @@ from workunits.errors import InputError
     show_default=True,
     help="How long a host may go without progress before its runs are given to others.",
 )
+@click.option("--title", metavar="T", help="The project's name. This and the next three are kept.")
+@click.option("--about", metavar="TEXT", help="The project's science, in a few sentences.")
+@click.option("--contact", metavar="C", help="How volunteers can reach you, such as by e-mail.")
+@click.option("--source", metavar="GIT_URL", help="Where volunteers install mlcrunch from.")
 def serve(
     folder: Path,
     database: str | None,
@@ -73,10 +76,11 @@ def serve(
     workers: int,
     processes: int,
     lease_seconds: float,
+    **described: str | None,
 ) -> None:
     """Run a project's server."""
-    from server_stub import serving
-    from server_stub.settings import Policy
+    from server_stub import description, serving
+    from server_stub.settings import Policy, start_logging
     from server_stub.storage import Location
     from workunits.wire.local import Announcement
 
@@ -88,10 +92,12 @@ def serve(
             f"Volunteers:\n  mlcrunch join {announced.address} --invite {invite}\n"
             f"Researchers:\n  export MLCRUNCH_SERVER={announced.address} MLCRUNCH_TOKEN={secret}"
         )
+        if missing := [f"--{name}" for name in described if not getattr(announced.info, name)]:
+            click.echo(f"\nTo tell volunteers more on the front page, give {', '.join(missing)}.")
 
     if (key and not cert) or (cert and tls == "off"):
         raise InputError("--key needs --cert, and --cert can't go with --tls off.")
-    logging.basicConfig(format="%(asctime)s %(message)s")
+    start_logging()
     location = Location(folder=folder, database=database, store=store)
     listening = serving.Listening(host, port, tls, cert, key, public_url)
     with suppress(KeyboardInterrupt):
@@ -102,6 +108,7 @@ def serve(
             Policy(lease_seconds=lease_seconds),
             workers=workers,
             processes=processes,
+            described=description.checked(described),
         )
 
 

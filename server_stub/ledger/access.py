@@ -1,19 +1,25 @@
-"""Authentication: invites, joining, and finding whose token a request carries.
+"""Authentication: invites, joining, signing in, and finding whose token a request carries.
 
 Secrets are long and random, so only a plain hash of each is stored.
 """
 
 import hashlib
+import logging
+import secrets
 from dataclasses import dataclass
 
-from sqlalchemy import bindparam, select
+from sqlalchemy import bindparam, delete, select
 from sqlalchemy.orm import Session
 
 from server_stub.errors import ForbiddenError, UnknownTokenError
+from server_stub.ledger import volunteers
 from server_stub.ledger.trust import FIRST_QUOTA
-from server_stub.storage.tables import AccountRow, HostRow, InviteRow
+from server_stub.storage.tables import AccountRow, HostRow, InviteRow, SignInRow
 from workunits.wire.messages import JoinRequest
 
+log = logging.getLogger(__name__)
+
+SIGN_IN_SECONDS = 14 * 86_400
 _HOST = select(HostRow.id, HostRow.blocked).where(HostRow.token_hash == bindparam("hash"))
 
 
@@ -21,7 +27,7 @@ _HOST = select(HostRow.id, HostRow.blocked).where(HostRow.token_hash == bindpara
 class Caller:
     role: str  # admin, researcher or host
     id: int
-    token: str
+    name: str = ""  # of an account
 
 
 def hash_secret(secret: str) -> str:
@@ -44,11 +50,23 @@ def find_invite(session: Session, code: str) -> InviteRow | None:
 
 
 def join(session: Session, request: JoinRequest, now: float) -> HostRow:
-    token_hash = hash_secret(request.token)
-    if host := session.scalar(select(HostRow).filter_by(token_hash=token_hash)):
-        if host.blocked:
-            raise ForbiddenError(host.blocked)
-        return host
+    """A host that is known needs no invite. It can give its volunteer's key and team anew."""
+    known = session.scalar(select(HostRow).filter_by(token_hash=hash_secret(request.token)))
+    host = known or _admit(session, request, now)
+    if host.blocked:
+        raise ForbiddenError(host.blocked)
+    owner = volunteers.owner_for(
+        session, host, request.volunteer and hash_secret(request.volunteer)
+    )
+    host.volunteer_id = owner.id
+    if request.team is not None:
+        volunteers.set_team(owner, request.team)
+    if not known:
+        log.info("Host %d, %s, has joined for the volunteer %s.", host.id, host.name, owner.name)
+    return host
+
+
+def _admit(session: Session, request: JoinRequest, now: float) -> HostRow:
     if (invite := find_invite(session, request.invite)) is None:
         problem = "does not know this invite" if request.invite else "takes hosts by --invite only"
         raise ForbiddenError(f"The server {problem}. Ask its operator for an invite.")
@@ -58,7 +76,7 @@ def join(session: Session, request: JoinRequest, now: float) -> HostRow:
         invite.uses_left -= 1
     host = HostRow(
         name=request.name.strip() or "host",
-        token_hash=token_hash,
+        token_hash=hash_secret(request.token),
         page_hash=hash_secret(page_key(request.token)),
         invite_id=invite.id,
         tags=invite.tags,
@@ -76,10 +94,33 @@ def identify(session: Session, token: str) -> Caller:
     if host := session.connection().execute(_HOST, {"hash": token_hash}).first():
         if host.blocked:
             raise UnknownTokenError(host.blocked)
-        return Caller("host", host.id, token)
+        return Caller("host", host.id)
     if account := session.scalar(select(AccountRow).filter_by(token_hash=token_hash)):
-        return Caller(account.role, account.id, token)
+        return Caller(account.role, account.id, account.name)
     raise UnknownTokenError(
         "The server does not know this token. A researcher gets one from the server's operator, "
         "and a volunteer with `mlcrunch join`."
     )
+
+
+def sign_in(session: Session, token: str, now: float) -> str:
+    """Returns the value of a new cookie, which reveals nothing about the account's token."""
+    session.execute(delete(SignInRow).where(SignInRow.expires_at < now))
+    cookie, until = secrets.token_hex(20), now + SIGN_IN_SECONDS
+    session.add(
+        SignInRow(cookie_hash=hash_secret(cookie), token_hash=hash_secret(token), expires_at=until)
+    )
+    return cookie
+
+
+def signed_in(session: Session, cookie: str, now: float) -> Caller | None:
+    account = session.scalar(
+        select(AccountRow)
+        .join(SignInRow, SignInRow.token_hash == AccountRow.token_hash)
+        .where(SignInRow.cookie_hash == hash_secret(cookie), SignInRow.expires_at > now)
+    )
+    return account and Caller(account.role, account.id, account.name)
+
+
+def sign_out(session: Session, cookie: str) -> None:
+    session.execute(delete(SignInRow).filter_by(cookie_hash=hash_secret(cookie)))

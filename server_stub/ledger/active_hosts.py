@@ -1,14 +1,16 @@
-"""Which hosts have been in contact recently, and how often they should contact the server."""
+"""Which hosts are in contact and what they are doing, and how often they should make contact."""
 
-from sqlalchemy import func, select
+from sqlalchemy import ColumnElement, func, select
 from sqlalchemy.orm import Session
 
+from server_stub.ledger import lease_holders
 from server_stub.settings import Policy
 from server_stub.storage.tables import HostRow, ProjectRow
-from workunits.wire.messages import LeaseRequest
+from workunits.wire.messages import Heartbeat, HostReport, LeaseRequest
 
 PRESENT_SECONDS = 300  # A host that is silent for longer no longer counts as active.
 _HEARTBEATS_PER_SECOND = 20
+_GONE = ("stopped", "left")
 
 
 def project_row(session: Session) -> ProjectRow:
@@ -25,6 +27,46 @@ def note_contact(project: ProjectRow, host: HostRow, pipelines: int, now: float)
     host.seen_at, host.pipelines = now, pipelines
 
 
+def note_report(host: HostRow, beat: Heartbeat) -> None:
+    """A host of the first release doesn't report its state, so that is judged by its units."""
+    report = beat.host or HostReport(state="training" if beat.steps_done else "idle")
+    host.state = report.state if report.state in ("training", "stopped") else "idle"
+    host.reason, host.system, host.version = report.reason, report.system, report.version
+    if beat.devices is not None:
+        host.devices = [device.model_dump(mode="json") for device in beat.devices]
+
+
+def note_departure(session: Session, host: HostRow) -> None:
+    lease_holders.end_all(session, host.id)
+    host.state, host.pipelines, host.memory_bytes, host.card_bytes = "left", 0, 0, []
+
+
+def state_of(host: HostRow, now: float) -> str:
+    if host.blocked:
+        return "blocked"
+    silent = host.seen_at <= now - PRESENT_SECONDS and host.state not in _GONE
+    return "silent" if silent else host.state
+
+
+def is_running(project: ProjectRow, host: HostRow, now: float, policy: Policy) -> bool:
+    """Whether a host that holds units is still sending heartbeats as often as it should."""
+    return host.state not in _GONE and now - host.seen_at < 20 + 2 * pace_seconds(project, policy)
+
+
+def count_training(session: Session, now: float) -> int:
+    query = select(func.count()).where(*_present(now), HostRow.state == "training")
+    return session.execute(query).scalar_one()
+
+
+def available(now: float) -> tuple[ColumnElement[bool], ...]:
+    """The conditions for a host that is in contact, and may be given work."""
+    return *_present(now), ~HostRow.drained
+
+
+def _present(now: float) -> tuple[ColumnElement[bool], ...]:
+    return HostRow.seen_at > now - PRESENT_SECONDS, HostRow.blocked.is_(None)
+
+
 def offer_memory(host: HostRow, request: LeaseRequest, now: float) -> None:
     """Record the most that the host has lately offered on one device, and on its cards together."""
     if abs(now - host.memory_at) > PRESENT_SECONDS:
@@ -38,9 +80,7 @@ def offer_memory(host: HostRow, request: LeaseRequest, now: float) -> None:
 def count(session: Session, now: float) -> tuple[int, int]:
     hosts, pipelines = session.execute(
         select(func.count(), func.sum(HostRow.pipelines)).where(
-            HostRow.seen_at > now - PRESENT_SECONDS,
-            HostRow.pipelines > 0,
-            HostRow.blocked.is_(None),
+            *available(now), HostRow.pipelines > 0
         )
     ).one()
     return hosts, int(pipelines or 0)

@@ -1,15 +1,19 @@
 """An admin's changes to invites, accounts and hosts."""
 
+import logging
 from typing import cast
 
-from sqlalchemy import func, select
-from sqlalchemy.orm import Session
+from sqlalchemy import ColumnElement, func, select
+from sqlalchemy.orm import Session, undefer
 
 from server_stub.errors import ConflictError, NotFoundError
-from server_stub.ledger import access, lease_holders, quota, trust
-from server_stub.storage.tables import AccountRow, HostRow, InviteRow
+from server_stub.ledger import access, active_hosts, lease_holders, quota, trust
+from server_stub.storage.tables import AccountRow, HostRow, InviteRow, VolunteerRow
 from workunits.errors import InputError
+from workunits.formats.yaml_file import flow
 from workunits.wire import admin
+
+log = logging.getLogger(__name__)
 
 RESEARCHER_QUOTA_BYTES = 100_000_000_000
 _PAGE_HOSTS = 1000
@@ -97,9 +101,18 @@ def describe_account(session: Session, account: AccountRow) -> admin.Account:
     )
 
 
-def change_host(session: Session, host_id: int, change: admin.HostChange) -> HostRow:
+def _find_host(session: Session, host_id: int) -> HostRow:
     if (host := session.get(HostRow, host_id)) is None:
         raise NotFoundError(f"There is no host {host_id}.")
+    return host
+
+
+def change_host(session: Session, host_id: int, change: admin.HostChange) -> HostRow:
+    if (host := _find_host(session, host_id)).forgotten:
+        raise NotFoundError(f"Host {host_id} has been forgotten.")
+    if changed := change.model_dump(exclude_defaults=True):
+        log.info("An admin changes host %d: %s.", host.id, flow(changed)[1:-1])
+    host.drained = host.drained if change.drained is None else change.drained
     host.trusted = host.trusted if change.trusted is None else change.trusted
     host.tags = host.tags if change.tags is None else change.tags
     if change.blocked:
@@ -112,11 +125,36 @@ def change_host(session: Session, host_id: int, change: admin.HostChange) -> Hos
     return host
 
 
-def describe_host(host: HostRow) -> admin.Host:
-    return admin.Host.model_validate(host, from_attributes=True)
+def forget_host(session: Session, host_id: int) -> HostRow:
+    """End a host's leases and its token, and erase its details. Its volunteer keeps its credit."""
+    host = _find_host(session, host_id)
+    log.info("An admin forgets host %d.", host.id)
+    active_hosts.note_departure(session, host)
+    host.token_hash = host.page_hash = f"forgotten {host.id}"
+    host.forgotten, host.name, host.devices = True, "a forgotten host", []
+    host.reason = host.system = host.version = ""
+    return host
 
 
-def hosts_after(session: Session, after: int) -> admin.HostPage:
-    rows = select(HostRow).where(HostRow.id > after).order_by(HostRow.id).limit(_PAGE_HOSTS)
-    hosts = [describe_host(host) for host in session.scalars(rows)]
+def describe_host(session: Session, host: HostRow, now: float) -> admin.Host:
+    state = active_hosts.state_of(host, now)
+    derived = {
+        "state": state,
+        "reason": host.reason if state == "idle" else "",
+        "pipelines": host.pipelines if state == "training" else 0,
+        "volunteer": session.get_one(VolunteerRow, host.volunteer_id).name,
+    }
+    stored = {name: getattr(host, name) for name in admin.Host.model_fields.keys() - derived}
+    return admin.Host.model_validate(stored | derived)
+
+
+def list_hosts(session: Session, now: float, *where: ColumnElement[bool]) -> admin.HostPage:
+    rows = (
+        select(HostRow, VolunteerRow)
+        .join(VolunteerRow, VolunteerRow.id == HostRow.volunteer_id)
+        .where(~HostRow.forgotten, *where)
+        .options(undefer(HostRow.devices))
+    )
+    found = session.execute(rows.order_by(HostRow.id).limit(_PAGE_HOSTS)).all()
+    hosts = [describe_host(session, host, now) for host, _ in found]
     return admin.HostPage(hosts=hosts, next=hosts[-1].id if len(hosts) == _PAGE_HOSTS else None)

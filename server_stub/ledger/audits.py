@@ -9,6 +9,7 @@ A claim of divergence is checked by a long replay. Honest machines can disagree 
 so that check never gives a strike: it only decides whether the claim stands.
 """
 
+import logging
 import random
 from collections.abc import Sequence
 
@@ -29,7 +30,9 @@ from server_stub.storage.tables import (
 )
 from server_stub.validation import Segment
 from workunits.formats import marks
-from workunits.wire.messages import Challenge, Proof, Receipt
+from workunits.wire.messages import Challenge, Outcome, Proof, Receipt
+
+log = logging.getLogger(__name__)
 
 DISCARDED = "An audit discarded a unit's work, because"
 _FURTHER_CHECKS = 3
@@ -110,9 +113,18 @@ def challenges(session: Session, lease: LeaseRow) -> list[Challenge]:
     ]
 
 
+def outcome_of(lease: LeaseRow) -> Outcome:
+    discarded = lease.verdict == Verdict.VOID and lease.fault
+    return Outcome(
+        credit_flop=lease.credit_flop if lease.credited else 0.0,
+        audited=lease.verdict == Verdict.PASSED,
+        problem=discarded[:2000] if discarded else None,
+    )
+
+
 def receipt(session: Session, lease: LeaseRow) -> Receipt:
     if lease.verdict != Verdict.PENDING:
-        return Receipt(accepted=lease.accepted)
+        return Receipt(accepted=lease.accepted, outcome=outcome_of(lease))
     return Receipt(accepted=lease.accepted, keep=True, prove=challenges(session, lease))
 
 
@@ -233,6 +245,7 @@ def _conclude(session: Session, lease: LeaseRow, now: float) -> None:
     if stages <= {AuditStage.PASSED, AuditStage.OVERRULED}:
         _accept(session, lease, made, now)
     else:
+        log.warning("Unit %.8s of host %d: %s", lease.id, lease.host_id, lease.fault)
         chains.void(session, lease)
         lease.shape_row.error = lease.fault
         lease.host.audits_passed = 0

@@ -61,7 +61,7 @@ def why_waiting(session: Session, sweep: SweepRow, now: float) -> tuple[list[str
 
 
 def _offers(session: Session, sweep: SweepRow, now: float) -> _Offers | None:
-    present = (HostRow.seen_at > now - active_hosts.PRESENT_SECONDS, HostRow.blocked.is_(None))
+    present = active_hosts.available(now)
     offered = select(HostRow.memory_bytes, HostRow.card_bytes, HostRow.tags).where(*present)
     if sweep.tags:
         hosts = [host for host in session.execute(offered) if set(sweep.tags) <= set(host.tags)]

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from sqlalchemy import delete, select
 from sqlalchemy.orm import Session
 
-from server_stub.ledger import lease_holders, run_changes
+from server_stub.ledger import lease_holders, run_changes, volunteers
 from server_stub.storage.tables import LeaseRow, RungRow, RunRow, SegmentRow, Stage, Verdict
 from server_stub.validation import Segment
 from workunits.spec.shape import Shape
@@ -98,7 +98,7 @@ def runs_resting_on(session: Session, lease: LeaseRow) -> Iterable[RunRow]:
 def void(session: Session, lease: LeaseRow) -> None:
     """Undo a lease's work, and take back its credit. Hosts that built on the work keep theirs."""
     if lease.credited:
-        lease.host.credit_flop = max(0.0, lease.host.credit_flop - lease.credit_flop)
+        volunteers.add_credit(lease, -lease.credit_flop)
     lease.verdict, lease.credited = Verdict.VOID, False
     for run in runs_resting_on(session, lease):
         rewind(session, run, lease.start_step)

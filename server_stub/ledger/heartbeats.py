@@ -1,11 +1,12 @@
 """Heartbeats, which extend a host's leases, and the expiry of leases that get none."""
 
+import logging
 from collections.abc import Sequence
 
 from sqlalchemy import bindparam, select, update
 from sqlalchemy.orm import Session
 
-from server_stub.ledger import access, active_hosts, audits, lease_holders, trust
+from server_stub.ledger import access, active_hosts, audits, lease_holders, trust, volunteers
 from server_stub.settings import Policy
 from server_stub.storage.tables import (
     AuditRow,
@@ -17,7 +18,10 @@ from server_stub.storage.tables import (
     RunRow,
     Verdict,
 )
+from workunits import VERSION
 from workunits.wire.messages import Heartbeat, HeartbeatReply, Standing
+
+log = logging.getLogger(__name__)
 
 _OUTAGE_SECONDS = 20.0  # A longer gap between two calls of `pulse` counts as an outage.
 _MOST_EXPIRED = 20  # in one transaction
@@ -40,12 +44,20 @@ def heartbeats(
         found = session.scalars(_LEASES, {"ids": ids[start : start + _MOST_IDS]})
         leases |= {lease.id: lease for lease in found}
     project, replies = active_hosts.project_row(session), list[HeartbeatReply | None]()
+    owners = volunteers.standings(session, {host.volunteer_id for host in hosts.values()})
     for name, (token, beat) in zip(hashes, beats, strict=True):
         if (host := hosts.get(name)) is None:
             replies.append(None)
             continue
         own = [leases[i] for i in beat.steps_done if i in leases and leases[i].host_id == host.id]
-        replies.append(_answer(session, project, host, token, beat, own, now, policy))
+        standing = Standing(
+            credit_flop=host.credit_flop,
+            utilization_factor=host.utilization_factor,
+            page=f"/host/{access.page_key(token)}",
+            volunteer=owners.get(host.volunteer_id),
+            server_version=VERSION,
+        )
+        replies.append(_answer(session, project, host, standing, beat, own, now, policy))
     return replies
 
 
@@ -53,7 +65,7 @@ def _answer(
     session: Session,
     project: ProjectRow,
     host: HostRow,
-    token: str,
+    standing: Standing,
     beat: Heartbeat,
     own: Sequence[LeaseRow],
     now: float,
@@ -65,8 +77,7 @@ def _answer(
     their turn.
     """
     active_hosts.note_contact(project, host, beat.pipelines, now)
-    if beat.devices is not None:
-        host.devices = [device.model_dump(mode="json") for device in beat.devices]
+    active_hosts.note_report(host, beat)
     audited = [lease for lease in own if lease.verdict == Verdict.PENDING]
     proving = {lease.id for lease in audited}.intersection(beat.proving)
     for lease in audited:
@@ -86,11 +97,12 @@ def _answer(
         settled=sorted(beat.steps_done.keys() - wanted),
         prove={lease.id: audits.challenges(session, lease) for lease in audited},
         next_seconds=active_hosts.pace_seconds(project, policy),
-        standing=Standing(
-            credit_flop=host.credit_flop,
-            utilization_factor=host.utilization_factor,
-            page=f"/host/{access.page_key(token)}",
-        ),
+        outcomes={
+            lease.id: audits.outcome_of(lease)
+            for lease in own
+            if lease.stage == LeaseStage.REPORTED and lease.id not in wanted
+        },
+        standing=standing,
     )
 
 
@@ -134,6 +146,7 @@ def expire(session: Session, now: float) -> bool:
     late = select(LeaseRow).where(LeaseRow.stage == LeaseStage.OPEN, LeaseRow.deadline < now)
     leases = session.scalars(late.limit(_MOST_EXPIRED)).all()
     for lease in leases:
+        log.info("Unit %.8s has expired on host %d.", lease.id, lease.host_id)
         lease_holders.end(session, lease)
         trust.cut_quota(lease.host, now)
     return audits.give_up_on_late(session, now, _MOST_EXPIRED) or len(leases) == _MOST_EXPIRED

@@ -1,5 +1,6 @@
 """Leases: lending runs to hosts, and what a lease lets its host download and upload."""
 
+import logging
 import math
 from collections import defaultdict
 from dataclasses import replace
@@ -25,8 +26,11 @@ from workunits.quantities import counted, show_seconds
 from workunits.spec.shape import Run
 from workunits.wire.messages import Denial, Grant, LeaseRequest
 
+log = logging.getLogger(__name__)
+
 _MOST_UPLOADS = 8  # different files for one lease: its report and its proofs
 _SOON_SECONDS = 60.0
+_DRAINED, _DRAINED_SECONDS = "The project's operator has drained this host of work.", 30.0
 # Room for a run's stints. On the `stacked` engine, a run gains a stint whenever one of up to 255
 # other runs in its stack ends before it.
 _STINTS_BYTES = 256 * 128
@@ -68,6 +72,8 @@ def grant(
         active_hosts.pace_seconds(project, policy),
     )
     with session.no_autoflush:
+        if host.drained:
+            return Denial(retry_seconds=_DRAINED_SECONDS, reason=_DRAINED)
         active_hosts.note_contact(project, host, request.pipelines, now)
         active_hosts.offer_memory(host, request, now)
         if reason := _reason_to_wait(session, host, int(unscored or 0), policy):
@@ -78,6 +84,10 @@ def grant(
         lease = _lend(borrower, lease_id, work, policy)
         lease.twinned = waiting is None
     session.add(lease)
+    lent = counted(len(lease.manifest), "run")
+    log.info(
+        "Unit %.8s goes to host %d: %s of %s.", lease.id, host.id, lent, lease.shape_row.sweep.name
+    )
     halving.promote_if_idle(session, lease.shape_row.sweep)
     return lease
 

@@ -3,6 +3,7 @@
 That one rule covers runs that continue on another host, hand-backs, late reports and duplicates.
 """
 
+import logging
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,7 +15,10 @@ from server_stub.ledger import audits, chains, failures, halving, lease_holders,
 from server_stub.settings import Policy
 from server_stub.storage.tables import LeaseRow, LeaseStage, RunRow, SegmentRow, Stage, Verdict
 from server_stub.validation import Segment
+from workunits.quantities import counted
 from workunits.wire.messages import Fault, Receipt
+
+log = logging.getLogger(__name__)
 
 _INSERT = insert(SegmentRow)
 
@@ -53,6 +57,7 @@ def report(
             lease_holders.release(session, lease, runs)
         lease.stage, lease.accepted = LeaseStage.REPORTED, len(winners)
         lease_holders.close_if_empty(session, rivals)
+        _log_report(lease, given.fault, audited=audited)
         if audited:
             audits.begin(session, lease, winners, now + policy.proof_seconds, dice, drawn=drawn)
         elif winners:
@@ -61,6 +66,18 @@ def report(
         failures.note_outcome(session, lease, given.fault, empty=not given.segments, now=now)
         halving.promote_if_idle(session, lease.shape_row.sweep)
     return audits.receipt(session, lease)
+
+
+def _log_report(lease: LeaseRow, fault: Fault | None, *, audited: bool) -> None:
+    log.info(
+        "Unit %.8s is back from host %d, with progress on %d of %s.%s%s",
+        lease.id,
+        lease.host_id,
+        lease.accepted,
+        counted(len(lease.manifest), "run"),
+        " It is being audited." if audited else "",
+        f" It ended early: {fault.message}" if fault else "",
+    )
 
 
 def _extend(

@@ -4,7 +4,7 @@ from sqlalchemy import delete, func, select, update
 from sqlalchemy.orm import Session
 
 from server_stub.errors import NotFoundError
-from server_stub.ledger import capacity, chains, failures, halving, run_changes
+from server_stub.ledger import active_hosts, capacity, chains, failures, halving, run_changes
 from server_stub.storage.tables import (
     AuditRow,
     LeaseRow,
@@ -42,6 +42,12 @@ def owned(session: Session, owner_id: int) -> list[SweepRow]:
     return list(
         session.scalars(select(SweepRow).filter_by(owner_id=owner_id).order_by(SweepRow.id))
     )
+
+
+def count_trained(session: Session) -> int:
+    """All the runs that the project has done, in deleted sweeps too."""
+    done = session.scalar(select(func.sum(SweepRow.done))) or 0
+    return int(done) + active_hosts.project_row(session).deleted_runs
 
 
 def find(session: Session, owner_id: int, name: str) -> SweepRow:
@@ -117,6 +123,7 @@ def retry(session: Session, sweep: SweepRow) -> None:
 def remove(session: Session, sweep: SweepRow) -> None:
     """Delete a sweep's rows. Its files go at the next pruning, and hosts keep their credit."""
     runs, leases = (select(t.id).filter_by(sweep_id=sweep.id) for t in (RunRow, LeaseRow))
+    active_hosts.project_row(session).deleted_runs += sweep.done
     owner_id, files = sweep.owner_id, {sweep.dataset, sweep.test_dataset}
     for removal in (
         delete(AuditRow).where(AuditRow.lease_id.in_(leases)),

@@ -1,10 +1,15 @@
 """A host's record, and what follows from it: its quota, audit rate, waits, and being blocked."""
 
+import logging
+
 from sqlalchemy import update
 from sqlalchemy.orm import Session
 
-from server_stub.ledger import lease_holders
+from server_stub.ledger import lease_holders, volunteers
 from server_stub.storage.tables import HostRow, LeaseRow, Verdict
+from workunits.quantities import show_flop
+
+log = logging.getLogger(__name__)
 
 FIRST_QUOTA, MOST_QUOTA = 8, 4096
 PROVEN_AUDITS = 5  # passed in a row
@@ -24,12 +29,14 @@ def audit_share(host: HostRow) -> float:
 
 def reward(lease: LeaseRow) -> None:
     lease.credited = True
-    lease.host.credit_flop += lease.credit_flop
+    volunteers.add_credit(lease, lease.credit_flop)
+    log.info("Unit %.8s earned host %d %s.", lease.id, lease.host_id, show_flop(lease.credit_flop))
     if lease.credit_flop:
         lease.host.quota = min(MOST_QUOTA, 2 * lease.host.quota)
 
 
 def pass_audit(lease: LeaseRow) -> None:
+    log.info("Unit %.8s passed its audit.", lease.id)
     lease.host.audits_passed += 1
     lease.host.strikes = max(0.0, lease.host.strikes - _FORGIVEN_STRIKES)
     reward(lease)
@@ -73,6 +80,7 @@ def strike(session: Session, host: HostRow, finding: str) -> None:
             "Its hardware may be faulty or overclocked. Run `mlcrunch doctor`, and ask the "
             "server's operator to unblock it."
         )
+        log.warning("Host %d is blocked, since its results failed three checks.", host.id)
         lease_holders.end_all(session, host.id)
         condemn(session, host)
 

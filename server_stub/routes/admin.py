@@ -5,7 +5,7 @@ from sqlalchemy import select
 
 from server_stub.ledger import admin
 from server_stub.routes.context import After, Name, Number, TheServer, admins_only
-from server_stub.storage.tables import AccountRow, InviteRow
+from server_stub.storage.tables import AccountRow, HostRow, InviteRow
 from workunits.wire import admin as wire
 
 router = APIRouter(prefix="/v1/admin", tags=["admin"], dependencies=[admins_only])
@@ -54,10 +54,18 @@ def revoke_account(server: TheServer, name: Name) -> wire.Account:
 @router.get("/hosts")
 def hosts(server: TheServer, after: After = 0) -> wire.HostPage:
     with server.storage.database.reading() as session:
-        return admin.hosts_after(session, after)
+        return admin.list_hosts(session, server.clock(), HostRow.id > after)
 
 
 @router.patch("/hosts/{number}")
 def change_host(server: TheServer, number: Number, change: wire.HostChange) -> wire.Host:
     with server.storage.database.writing() as session:
-        return admin.describe_host(admin.change_host(session, number, change))
+        host = admin.change_host(session, number, change)
+        return admin.describe_host(session, host, server.clock())
+
+
+@router.delete("/hosts/{number}")
+def forget_host(server: TheServer, number: Number) -> wire.Host:
+    """End a host's leases and its token, and erase its details. Its volunteer keeps its credit."""
+    with server.storage.database.writing() as session:
+        return admin.describe_host(session, admin.forget_host(session, number), server.clock())

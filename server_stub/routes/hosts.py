@@ -5,7 +5,7 @@ import logging
 from fastapi import APIRouter, Response
 
 from server_stub.errors import NotFoundError
-from server_stub.ledger import access, audits, lease_holders, leases, segments
+from server_stub.ledger import access, active_hosts, audits, leases, segments, volunteers
 from server_stub.routes.context import Host, TheServer, small_file
 from server_stub.storage.blobs import BlobStore
 from server_stub.storage.tables import HostRow, LeaseStage
@@ -20,20 +20,37 @@ log = logging.getLogger(__name__)
 router = APIRouter(prefix="/v1", tags=["hosts"])
 
 
+@router.get("/project")
+def project(server: TheServer) -> messages.ProjectInfo:
+    """What anyone may know about the project. A host asks for it before it joins."""
+    with server.storage.database.reading() as session:
+        return messages.ProjectInfo.model_validate(active_hosts.project_row(session).info)
+
+
 @router.post("/hosts")
 def join(server: TheServer, request: messages.JoinRequest) -> Joined:
     """Join with an invite. From then on, the host authenticates with the token that it chose."""
     with server.storage.database.writing() as session:
-        return Joined(host=access.join(session, request, server.clock()).id)
+        host = access.join(session, request, server.clock())
+        [volunteer] = volunteers.standings(session, [host.volunteer_id]).values()
+        return Joined(host=host.id, volunteer=volunteer)
+
+
+@router.get("/hosts/me")
+def presence(server: TheServer, host: Host) -> messages.HostPresence:
+    """Whether this host's daemon is running. Asking doesn't count as contact."""
+    with server.storage.database.reading() as session:
+        row, own = active_hosts.project_row(session), session.get_one(HostRow, host.id)
+        running = active_hosts.is_running(row, own, server.clock(), server.policy)
+        return messages.HostPresence(running=running)
 
 
 @router.delete("/hosts/me")
 def leave(server: TheServer, host: Host) -> Joined:
     """Give up every lease, and stop counting as an active host. The host's credit stays."""
     with server.storage.database.writing() as session:
-        lease_holders.end_all(session, host.id)
-        row = session.get_one(HostRow, host.id)
-        row.pipelines, row.memory_bytes, row.card_bytes, row.devices = 0, 0, [], []
+        active_hosts.note_departure(session, session.get_one(HostRow, host.id))
+    log.info("Host %d has left.", host.id)
     return Joined(host=host.id)
 
 

@@ -1,5 +1,6 @@
 """The routes that researchers use. Each sees only their own sweeps."""
 
+import logging
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -18,6 +19,7 @@ from server_stub.routes.context import (
 )
 from server_stub.worker import submitter
 from workunits.errors import InputError
+from workunits.quantities import counted
 from workunits.wire.messages import (
     MAX_BEST_RUNS,
     AddedRuns,
@@ -32,6 +34,7 @@ from workunits.wire.messages import (
     SweepProgress,
 )
 
+log = logging.getLogger(__name__)
 router = APIRouter(prefix="/v1/sweeps", tags=["sweeps"])
 
 Epoch = Annotated[int | None, Query(ge=0, lt=2**31, description="of a snapshot")]
@@ -49,7 +52,9 @@ def submit(server: TheServer, owner: Researcher, name: Name, submission: Submiss
     """Queue a sweep, after uploading its datasets. A repeat adds only the runs that are new."""
     if name != submission.sweep.name:
         raise InputError(f"The sweep is named '{submission.sweep.name}', not '{name}'.")
-    return submitter.submit(server, owner.id, submission)
+    submitted = submitter.submit(server, owner.id, submission)
+    log.info("%s has submitted %s, with %s.", owner.name, name, counted(submitted.added, "new run"))
+    return submitted
 
 
 @router.post("/{name}/trials")

@@ -90,7 +90,7 @@ def _where(condition: str) -> dict[str, Any]:
 
 
 class ProjectRow(Table):
-    """Totals for the whole project, in a single row that is refreshed every few seconds."""
+    """A single row, with the project's description and totals that are refreshed often."""
 
     __tablename__ = "project"
 
@@ -100,6 +100,8 @@ class ProjectRow(Table):
     pipelines: Mapped[int] = mapped_column(default=0)
     # For fair shares: a researcher who becomes active counts as having been served this much.
     served_flop: Mapped[float] = mapped_column(default=0.0)
+    deleted_runs: Mapped[int] = mapped_column(default=0, server_default="0")  # that were done
+    info: Mapped[Json] = mapped_column(server_default="{}", deferred=True)  # ProjectInfo
 
 
 class AccountRow(Table):
@@ -113,6 +115,16 @@ class AccountRow(Table):
     quota_bytes: Mapped[int | None]
     served_flop: Mapped[float] = mapped_column(default=0.0)  # for fair shares
     last_unit_flop: Mapped[float] = mapped_column(default=0.0)
+
+
+class SignInRow(Table):
+    """A browser's sign-in. It holds only while its account keeps the token that was used."""
+
+    __tablename__ = "sign_ins"
+
+    cookie_hash: Mapped[str] = mapped_column(primary_key=True)
+    token_hash: Mapped[str]
+    expires_at: Mapped[float]
 
 
 class UploadRow(Table):
@@ -138,10 +150,24 @@ class InviteRow(Table):
     trusted: Mapped[bool] = mapped_column(default=False)
 
 
+class VolunteerRow(Table):
+    """A person with one or more hosts. Their credit is the sum of their hosts'."""
+
+    __tablename__ = "volunteers"
+
+    id: Mapped[Id]
+    name: Mapped[str]
+    secret_hash: Mapped[str | None] = mapped_column(unique=True)  # None until a host gives a key
+    page_key: Mapped[str] = mapped_column(unique=True)
+    team: Mapped[str] = mapped_column(default="")
+    team_key: Mapped[str] = mapped_column(default="")  # the same for all spellings of one team
+
+
 class HostRow(Table):
     __tablename__ = "hosts"
 
     id: Mapped[Id]
+    volunteer_id: Mapped[int] = mapped_column(server_default="0", index=True)
     name: Mapped[str]
     token_hash: Mapped[str] = mapped_column(unique=True)
     page_hash: Mapped[str] = mapped_column(unique=True)
@@ -149,8 +175,15 @@ class HostRow(Table):
     tags: Mapped[JsonList]
     trusted: Mapped[bool]
     blocked: Mapped[str | None]  # the reason, if the host is blocked
+    drained: Mapped[bool] = mapped_column(default=False, server_default=false())
+    forgotten: Mapped[bool] = mapped_column(default=False, server_default=false())
 
     seen_at: Mapped[float]
+    # What it last said of itself, as in `HostReport`. The state may also be `left`.
+    state: Mapped[str] = mapped_column(default="stopped", server_default="idle")
+    reason: Mapped[str] = mapped_column(default="", server_default="")
+    system: Mapped[str] = mapped_column(default="", server_default="")
+    version: Mapped[str] = mapped_column(default="", server_default="")
     pipelines: Mapped[int] = mapped_column(default=0)
     memory_bytes: Mapped[int] = mapped_column(default=0)  # the most that it has lately offered
     # What each card lately offered to a network that is split over them.
@@ -167,6 +200,18 @@ class HostRow(Table):
     # By sweep: how many units in a row failed or gave no usable work on this host, and the time
     # at which the host may have another.
     setbacks: Mapped[Json] = mapped_column(default=dict)
+
+
+class CreditRow(Table):
+    """A host's credit from one sweep on one day. It outlasts the sweep."""
+
+    __tablename__ = "credits"
+
+    host_id: Mapped[int] = mapped_column(ForeignKey("hosts.id"), primary_key=True)
+    day: Mapped[int] = mapped_column(primary_key=True)  # since 1970, in UTC
+    sweep_id: Mapped[int] = mapped_column(primary_key=True)
+    sweep_name: Mapped[str] = mapped_column(primary_key=True)  # SQLite reuses a deleted sweep's id.
+    flop: Mapped[float]
 
 
 class SweepRow(Table):

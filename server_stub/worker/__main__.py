@@ -1,8 +1,6 @@
 """A worker process, which `serve` starts and restarts."""
 
-import logging
-
-from server_stub.settings import Server, ServerSetup
+from server_stub.settings import Server, ServerSetup, start_logging
 from server_stub.storage import Storage
 from server_stub.worker.loop import work_for_ever
 from workunits.system.processes import receive_task
@@ -10,7 +8,7 @@ from workunits.system.processes import receive_task
 
 def main() -> None:
     setup = receive_task(ServerSetup)
-    logging.basicConfig(format="%(asctime)s worker: %(message)s")
+    start_logging()
     work_for_ever(Server(Storage(setup.location), setup.policy))
 
 

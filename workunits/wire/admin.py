@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from workunits.spec.sweep import NAME_PATTERN, Tags
-from workunits.wire.messages import Message, Natural, Word
+from workunits.wire.messages import DeviceReport, Message, Natural, Word
 
 Name = Annotated[str, Field(pattern=NAME_PATTERN)]
 Role = Literal["admin", "researcher"]
@@ -62,6 +62,7 @@ class HostChange(Message):
     tags: Tags | None = Field(default=None, max_length=100)
     blocked: bool | None = None
     redo: bool = False  # with `blocked`: have its unaudited work done again
+    drained: bool | None = None  # A drained host finishes its work, and is given no more.
 
 
 class Host(Message):
@@ -76,6 +77,19 @@ class Host(Message):
     audits_passed: int  # in a row
     strikes: float
     seen_at: float
+    # training, idle, stopped, silent, left or blocked. A server of the first release gives none.
+    state: str = ""
+    reason: str = ""  # why it is idle, in its own words
+    drained: bool = False
+    volunteer: str = ""
+    devices: list[DeviceReport] = Field(default_factory=list)
+    system: str = ""
+    version: str = ""
+
+    @property
+    def activity(self) -> str:
+        draining = "draining" if self.state == "training" else "drained"
+        return f"{self.state}, {draining}" if self.drained else self.state
 
     @property
     def standing(self) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel, JsonValue
 
 from workunits.spec.shape import EngineName
+from workunits.wire.messages import ProjectInfo
 
 
 class Announcement(BaseModel, frozen=True):
@@ -12,6 +13,7 @@ class Announcement(BaseModel, frozen=True):
 
     address: str
     invite_code: str | None  # None if the server's folder has no valid one
+    info: ProjectInfo
 
 
 class DaemonTask(BaseModel, frozen=True):

@@ -24,6 +24,7 @@ Key = Annotated[str, Field(pattern=r"^[0-9a-f]{16}$")]
 Word = Annotated[str, Field(max_length=200), AfterValidator(printable)]
 Sentence = Annotated[str, Field(max_length=2000), AfterValidator(printable)]
 Natural = Annotated[int, Field(ge=0, le=2**62)]
+Page = Annotated[str, Field(pattern=r"^/[A-Za-z0-9/_-]{1,200}$")]  # a path on the server
 Owner = Literal["host", "run", "network", "volunteer"]
 
 HASH_HEADER = "X-Content-SHA256"
@@ -50,14 +51,38 @@ class Received(Message):
 # A host and the server
 
 
+class ProjectInfo(Message):
+    """What anyone may know about a project."""
+
+    id: Word = ""  # It is random, and stays the same if the server moves.
+    title: Word = ""
+    about: Sentence = ""
+    contact: Word = ""
+    source: Word = ""  # the git URL from which volunteers install mlcrunch
+
+
 class JoinRequest(Message):
     invite: Word = ""
     token: Word = Field(min_length=32)  # the host picks it, so that joining may be repeated
     name: Word
+    volunteer: Sha256 | None = None  # a secret, made from the volunteer's key for this project
+    team: Word | None = None  # None keeps the volunteer's team, and empty text leaves it
+
+
+class VolunteerStanding(Message):
+    name: Word
+    team: Word = ""
+    credit_flop: float = 0.0  # of all their hosts
+    page: Page
 
 
 class Joined(Message):
     host: int
+    volunteer: VolunteerStanding | None = None
+
+
+class HostPresence(Message):
+    running: bool  # whether a daemon is in contact with the server as this host
 
 
 class LeaseRequest(Message):
@@ -159,10 +184,19 @@ class Challenge(Message):
 Challenges = Annotated[list[Challenge], Field(max_length=16)]
 
 
+class Outcome(Message):
+    """What became of a unit that was reported, once any audit of it is over."""
+
+    credit_flop: float = 0.0
+    audited: bool = False
+    problem: Sentence | None = None  # why its work was discarded
+
+
 class Receipt(Message):
     accepted: StrictInt  # the segments that extended a run
     keep: bool = False  # an audit is under way: hold the unit until a heartbeat settles it
     prove: Challenges = Field(default_factory=list)
+    outcome: Outcome | None = None
 
 
 class Proof(Message):
@@ -176,11 +210,21 @@ class DeviceReport(Message):
     throughputs: list[tuple[Natural, float]] = Field(default_factory=list, max_length=64)
 
 
+class HostReport(Message):
+    """What a host is doing for this project, for its operator to see."""
+
+    state: Word  # training, idle or stopped
+    reason: Sentence = ""  # why it is idle
+    system: Word = ""
+    version: Word = ""
+
+
 class Heartbeat(Message):
     steps_done: dict[LeaseId, Natural] = Field(max_length=10_000)
     pipelines: int = Field(ge=0, le=100_000)
     devices: list[DeviceReport] | None = Field(default=None, max_length=128)  # None: unchanged
     proving: list[LeaseId] = Field(default_factory=list, max_length=10_000)  # proofs under way
+    host: HostReport | None = None
 
 
 class Standing(Message):
@@ -188,12 +232,15 @@ class Standing(Message):
 
     credit_flop: float = 0.0
     utilization_factor: float | None = Field(default=None, ge=0.001, le=1)  # from its page
-    page: Annotated[str, Field(pattern=r"^/[A-Za-z0-9/_-]{1,200}$")] | None = None
+    page: Page | None = None
+    volunteer: VolunteerStanding | None = None
+    server_version: Word = ""
 
 
 class HeartbeatReply(Message):
     settled: list[LeaseId]  # finished elsewhere, cancelled or audited: drop these
     prove: dict[LeaseId, Challenges] = Field(default_factory=dict)
+    outcomes: dict[LeaseId, Outcome] = Field(default_factory=dict)  # of settled, reported units
     next_seconds: float = Field(gt=0, le=86_400)
     standing: Standing = Standing()
 
@@ -251,6 +298,12 @@ class SweepProgress(Message):
         accuracies = () if self.task == "regression" else ACCURACY_COLUMNS
         names = (self.ranking.by, "val_loss", "test_loss", *accuracies, *self.ranking.columns)
         return list(dict.fromkeys(names))
+
+    @property
+    def counts(self) -> str:
+        """Its runs by status, in words."""
+        words = {"stopped": "cancelled"} if self.cancelled else {}
+        return ", ".join(f"{count:,} {words.get(own, own)}" for own, count in self.runs.items())
 
     @property
     def unfinished(self) -> int:

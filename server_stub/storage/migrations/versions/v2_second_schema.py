@@ -1,4 +1,7 @@
-"""Versions of units, the sizes by which work is matched to devices, and folds and metrics."""
+"""Versions and sizes of units, folds and metrics, volunteers, hosts' states, and sign-ins."""
+
+import secrets
+from collections import defaultdict
 
 import sqlalchemy as sa
 from alembic import op
@@ -15,6 +18,9 @@ _SIZES = ("recurrent_size", "tensor_weights")
 def upgrade() -> None:
     _add_versions_and_sizes()
     _add_folds_and_metrics()
+    _add_operators_records()
+    _add_volunteers()
+    _add_daily_credit()
 
 
 def _add_versions_and_sizes() -> None:
@@ -75,3 +81,73 @@ def _add_folds_and_metrics() -> None:
         sa.PrimaryKeyConstraint("id", name="pk_views"),
         sa.UniqueConstraint("sweep_id", "key", name="uq_views_sweep_id_key"),
     )
+
+
+def _add_operators_records() -> None:
+    for table, name, kind, default in (
+        ("project", "deleted_runs", sa.BigInteger(), "0"),
+        ("project", "info", sa.JSON(), "{}"),
+        ("hosts", "state", sa.String(), "idle"),
+        *(("hosts", name, sa.String(), "") for name in ("reason", "system", "version")),
+    ):
+        op.add_column(table, sa.Column(name, kind, server_default=default, nullable=False))
+    for name in ("drained", "forgotten"):
+        op.add_column(
+            "hosts", sa.Column(name, sa.Boolean(), server_default=sa.false(), nullable=False)
+        )
+    op.create_table(
+        "sign_ins",
+        sa.Column("cookie_hash", sa.String(), nullable=False),
+        sa.Column("token_hash", sa.String(), nullable=False),
+        sa.Column("expires_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("cookie_hash", name="pk_sign_ins"),
+    )
+
+
+def _add_volunteers() -> None:
+    """Each host becomes a volunteer of the same name, so the leaderboard stays as it was."""
+    volunteers = op.create_table(
+        "volunteers",
+        sa.Column("id", _ID, nullable=False),
+        sa.Column("name", sa.String(), nullable=False),
+        sa.Column("secret_hash", sa.String()),
+        sa.Column("page_key", sa.String(), nullable=False),
+        sa.Column("team", sa.String(), nullable=False),
+        sa.Column("team_key", sa.String(), nullable=False),
+        sa.PrimaryKeyConstraint("id", name="pk_volunteers"),
+        sa.UniqueConstraint("secret_hash", name="uq_volunteers_secret_hash"),
+        sa.UniqueConstraint("page_key", name="uq_volunteers_page_key"),
+    )
+    op.add_column(
+        "hosts", sa.Column("volunteer_id", sa.BigInteger(), server_default="0", nullable=False)
+    )
+    op.create_index("ix_hosts_volunteer_id", "hosts", ["volunteer_id"])
+    hosts = sa.table("hosts", *map(sa.column, ("id", "name", "volunteer_id")))
+    connection = op.get_bind()
+    for host_id, name in connection.execute(sa.select(hosts.c.id, hosts.c.name)).all():
+        values = {"name": name, "page_key": secrets.token_hex(16), "team": "", "team_key": ""}
+        made = connection.scalar(volunteers.insert().values(values).returning(volunteers.c.id))
+        connection.execute(hosts.update().where(hosts.c.id == host_id).values(volunteer_id=made))
+
+
+def _add_daily_credit() -> None:
+    """Credit from sweeps that were deleted stays in the hosts' totals, but has no day."""
+    table = op.create_table(
+        "credits",
+        sa.Column("host_id", _ID, nullable=False),
+        sa.Column("day", sa.BigInteger(), nullable=False),
+        sa.Column("sweep_id", sa.BigInteger(), nullable=False),
+        sa.Column("sweep_name", sa.String(), nullable=False),
+        sa.Column("flop", sa.Double(), nullable=False),
+        sa.ForeignKeyConstraint(["host_id"], ["hosts.id"], name="fk_credits_host_id"),
+        sa.PrimaryKeyConstraint("host_id", "day", "sweep_id", "sweep_name", name="pk_credits"),
+    )
+    credited = sa.text(
+        "SELECT host_id, granted_at, sweep_id, sweeps.name, credit_flop"
+        " FROM leases JOIN sweeps ON sweeps.id = sweep_id WHERE credited"
+    )
+    totals = defaultdict[tuple[object, ...], float](float)
+    for host_id, granted_at, sweep_id, name, flop in op.get_bind().execute(credited):
+        totals[host_id, int(granted_at // 86_400), sweep_id, name] += flop
+    names = table.c.keys()
+    op.bulk_insert(table, [dict(zip(names, (*k, v), strict=True)) for k, v in totals.items()])

@@ -1,0 +1,124 @@
+"""Volunteers, their teams, and their credit.
+
+Credit is earned by hosts, so a host that moves to another volunteer takes its credit along. Trust
+belongs to hosts too, and nothing here affects it.
+"""
+
+import secrets
+import unicodedata
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from sqlalchemy import Select, bindparam, func, select
+from sqlalchemy.orm import Session, object_session
+
+from server_stub.storage.tables import CreditRow, HostRow, LeaseRow, SweepRow, VolunteerRow
+from workunits.wire.messages import VolunteerStanding
+
+DAY_SECONDS = 86_400
+_LEADERS, _MOST_SWEEPS = 50, 100
+_CREDIT = func.sum(HostRow.credit_flop)
+_OWNER = VolunteerRow.id == HostRow.volunteer_id
+_STANDINGS = (
+    select(VolunteerRow, _CREDIT)
+    .join(HostRow, _OWNER)
+    .where(VolunteerRow.id.in_(bindparam("ids", expanding=True)))
+    .group_by(VolunteerRow.id)
+)
+
+
+def owner_for(session: Session, host: HostRow, secret_hash: str | None) -> VolunteerRow:
+    """The volunteer whose host this is from now on. Without a key, a host is a volunteer alone."""
+    before = session.get(VolunteerRow, host.volunteer_id) if host.volunteer_id else None
+    known = select(VolunteerRow).filter_by(secret_hash=secret_hash)
+    if found := session.scalar(known) if secret_hash else before:
+        return found
+    if before is not None and before.secret_hash is None:
+        before.secret_hash = secret_hash
+        return before
+    made = VolunteerRow(name=host.name, secret_hash=secret_hash, page_key=secrets.token_hex(16))
+    session.add(made)
+    session.flush()
+    return made
+
+
+def set_team(volunteer: VolunteerRow, typed: str) -> None:
+    """A team is only a name, which matches in any letter case. Anyone may join one."""
+    volunteer.team = " ".join(typed.split())
+    volunteer.team_key = unicodedata.normalize("NFKC", volunteer.team).casefold()
+
+
+def standings(session: Session, ids: Collection[int]) -> dict[int, VolunteerStanding]:
+    return {
+        own.id: VolunteerStanding(
+            name=own.name, team=own.team, credit_flop=credit, page=f"/volunteer/{own.page_key}"
+        )
+        for own, credit in session.execute(_STANDINGS, {"ids": list(ids)})
+    }
+
+
+def add_credit(lease: LeaseRow, flop: float) -> None:
+    """Give a lease's host credit, or take some back. It counts on the day of the lease's grant."""
+    session, host = object_session(lease), lease.host
+    assert session is not None
+    host.credit_flop = max(0.0, host.credit_flop + flop)
+    key = {
+        "host_id": host.id,
+        "day": int(lease.granted_at // DAY_SECONDS),
+        "sweep_id": lease.sweep_id,
+        "sweep_name": lease.shape_row.sweep.name,
+    }
+    if (row := session.get(CreditRow, key)) is None:
+        session.add(row := CreditRow(**key, flop=0.0))
+    row.flop = max(0.0, row.flop + flop)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A line of a leaderboard, or of the list of sweeps that a volunteer has helped."""
+
+    name: str
+    detail: str | int | None  # a volunteer's team, a team's size, or a sweep's description
+    credit_flop: float
+
+
+def leaderboards(session: Session) -> tuple[list[Entry], list[Entry]]:
+    """The leading volunteers, and the leading teams. Blocked hosts don't count."""
+    people = select(VolunteerRow.name, VolunteerRow.team, _CREDIT).group_by(VolunteerRow.id)
+    teams = (
+        select(func.min(VolunteerRow.team), func.count(VolunteerRow.id.distinct()), _CREDIT)
+        .where(VolunteerRow.team_key != "")
+        .group_by(VolunteerRow.team_key)
+    )
+
+    def leading(query: Select[str, str, float] | Select[str, int, float]) -> list[Entry]:
+        earning = query.join(HostRow, _OWNER).where(HostRow.blocked.is_(None)).having(_CREDIT > 0)
+        return [
+            Entry(*row) for row in session.execute(earning.order_by(_CREDIT.desc()).limit(_LEADERS))
+        ]
+
+    return leading(people), leading(teams)
+
+
+def credit_by_day(session: Session, volunteer: VolunteerRow, days: range) -> dict[int, float]:
+    query = (
+        select(CreditRow.day, func.sum(CreditRow.flop))
+        .join(HostRow)
+        .where(HostRow.volunteer_id == volunteer.id, CreditRow.day.between(days[0], days[-1]))
+        .group_by(CreditRow.day)
+    )
+    return dict.fromkeys(days, 0.0) | {day: flop for day, flop in session.execute(query) if flop}
+
+
+def sweeps_helped(session: Session, volunteer: VolunteerRow) -> list[Entry]:
+    """The latest first."""
+    same = (SweepRow.id == CreditRow.sweep_id) & (SweepRow.name == CreditRow.sweep_name)
+    query = (
+        select(CreditRow.sweep_name, func.min(SweepRow.description), func.sum(CreditRow.flop))
+        .join(HostRow)
+        .outerjoin(SweepRow, same)
+        .where(HostRow.volunteer_id == volunteer.id, CreditRow.flop > 0)
+        .group_by(CreditRow.sweep_id, CreditRow.sweep_name)
+        .order_by(func.max(CreditRow.day).desc(), CreditRow.sweep_id.desc())
+    )
+    return [Entry(*row) for row in session.execute(query.limit(_MOST_SWEEPS))]
