@@ -44,7 +44,7 @@ def _live_bar() -> Iterator[Show]:
     with bar() as live:
         task = live.add_task("", total=None)
         yield lambda p: live.update(
-            task, description=status_counts(p), total=p.steps, completed=p.steps_done
+            task, description=p.counts, total=p.steps, completed=p.steps_done
         )
 
 
@@ -54,7 +54,7 @@ def _plain_lines() -> Iterator[Show]:
 
     def show(progress: SweepProgress) -> None:
         nonlocal last_line, due
-        line = f"{percent(progress):>4}  {status_counts(progress)}"
+        line = f"{percent(progress):>4}  {progress.counts}"
         if line != last_line and (time.monotonic() >= due or not progress.unfinished):
             click.echo(line)
             last_line, due = line, time.monotonic() + _LINE_SECONDS
@@ -63,8 +63,6 @@ def _plain_lines() -> Iterator[Show]:
 
 
 def percent(progress: SweepProgress) -> str:
+    if progress.cancelled:
+        return "-"
     return f"{100 * progress.steps_done // max(1, progress.steps)}%"
-
-
-def status_counts(progress: SweepProgress) -> str:
-    return ", ".join(f"{count:,} {status}" for status, count in sorted(progress.runs.items()))

@@ -4,10 +4,12 @@ import logging
 import sqlite3
 
 from fastapi import FastAPI, Request, Response
+from fastapi.exception_handlers import http_exception_handler
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CollectorRegistry
 from sqlalchemy.exc import InterfaceError, OperationalError
+from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from server_stub import views
@@ -40,10 +42,23 @@ def create_app(
         app.include_router(router)
     for kind in (InputError, RequestValidationError, ClientDisconnect, *_STORAGE_ERRORS):
         app.add_exception_handler(kind, _error_response)
+    app.add_exception_handler(HTTPException, _unknown_address)
     return app
 
 
 _STORAGE_ERRORS = (OSError, OperationalError, InterfaceError, sqlite3.OperationalError)
+
+
+def _wants_a_page(request: Request) -> bool:
+    accepts_html = "text/html" in request.headers.get("accept", "")
+    return accepts_html and not request.url.path.startswith("/v1/")
+
+
+async def _unknown_address(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    if error.status_code in (404, 405) and _wants_a_page(request):
+        return error_page(error.status_code, "There is no page at this address.")
+    return await http_exception_handler(request, error)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -57,7 +72,7 @@ async def _error_response(request: Request, error: Exception) -> Response:
     else:
         log.warning("The storage has a problem: %s", getattr(error, "orig", error))
         status, detail = 503, "The server's storage has a problem."
-    if not request.url.path.startswith("/v1/") and "text/html" in request.headers.get("accept", ""):
+    if _wants_a_page(request):
         return error_page(status, printable(detail))
     headers = {"Retry-After": "2"} if status == 503 else {REFUSAL_HEADER: "1"}
     return JSONResponse({"detail": printable(detail[:2000])}, status, headers)

@@ -5,11 +5,11 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
 
-from client.preferences import values
 from client.preferences.schedule import Schedule
-from client.preferences.values import Amount, Flag
 from workunits.errors import SettingError
+from workunits.spec import values
 from workunits.spec.schema import FileVersion, Schema
+from workunits.spec.values import Amount, Flag
 
 _DEVICE = re.compile(r"[0-9]{1,3}|(GPU-|MIG-)?[0-9a-f][0-9a-f-]*", re.IGNORECASE)
 

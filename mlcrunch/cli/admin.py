@@ -70,8 +70,8 @@ def invite(
     token: str,
 ) -> None:
     """Create or replace an invite, and print its join command."""
-    from client.preferences.values import duration_seconds
     from workunits.spec.schema import parse
+    from workunits.spec.values import duration_seconds
     from workunits.wire import admin as wire
 
     code, seconds = (
@@ -130,8 +130,8 @@ def account(
     name: str, role: str | None, quota: str | None, new_token: bool, server: str, token: str
 ) -> None:
     """Create or change an account. A new account's token is printed."""
-    from client.preferences.values import size_bytes
     from workunits.spec.schema import parse
+    from workunits.spec.values import size_bytes
     from workunits.wire import admin as wire
 
     known = _call(server, token, "GET", "accounts", wire.Accounts).accounts

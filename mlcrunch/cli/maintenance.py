@@ -49,8 +49,8 @@ def backup(folder: Path, target: Path) -> None:
 )
 def prune(folder: Path, database: str | None, store: str | None, older_than: str) -> None:
     """Remove the files that nothing needs any more."""
-    from client.preferences.values import duration_seconds
     from server_stub import maintenance
+    from workunits.spec.values import duration_seconds
 
     seconds = options.typed("--older-than", duration_seconds, older_than) or 0.0
     count, size = maintenance.prune(_open(folder, database, store), seconds)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from mlcrunch.following import percent, status_counts
+from mlcrunch.following import percent
 from mlcrunch.printing import print_table
 from mlcrunch.results import ResultsFolder
 from workunits.errors import MlcrunchError
@@ -28,19 +28,14 @@ def print_sweeps(listed: Sequence[SweepProgress]) -> None:
     if listed:
         print_table(
             ["sweep", "done", "hosts", "runs"],
-            (
-                [p.name, percent(p), p.hosts, status_counts(p) + " (cancelled)" * p.cancelled]
-                for p in listed
-            ),
+            ([p.name, percent(p), p.hosts, p.counts] for p in listed),
         )
     else:
         click.echo("You have no sweeps. Queue one with: mlcrunch submit SWEEP.yaml")
 
 
 def print_summary(progress: SweepProgress, best: Sequence[RunResult]) -> None:
-    click.echo(
-        f"Sweep {progress.name}{' (cancelled)' * progress.cancelled}: {status_counts(progress)}."
-    )
+    click.echo(f"Sweep {progress.name}{' (cancelled)' * progress.cancelled}: {progress.counts}.")
     for note in filter(None, (progress.error, *progress.notes)):
         click.echo(note)
     if best:

@@ -99,7 +99,7 @@ def pause(length: str | None, devices: tuple[str, ...]) -> None:
     """Stop computing, and free the GPUs' memory. A pause persists across restarts."""
     from client import controls
     from client.home import Home
-    from client.preferences.values import duration_seconds
+    from workunits.spec.values import duration_seconds
 
     seconds = options.typed("--for", duration_seconds, length)
     if seconds == 0:

@@ -1,5 +1,5 @@
 """The web pages. They need no build step, no script and no outside asset."""
 
-from server_stub.views import account, public
+from server_stub.views import account, front, signing_in, volunteer
 
-ROUTERS = (public.router, account.router)
+ROUTERS = (front.router, volunteer.router, signing_in.router, account.router)

@@ -23,7 +23,7 @@ _HEADERS = {
 def page(
     name: str, caller: Caller | None = None, status: int = 200, **values: object
 ) -> HTMLResponse:
-    text = _TEMPLATES.get_template(f"{name}.html").render(role=caller and caller.role, **values)
+    text = _TEMPLATES.get_template(f"{name}.html").render(visitor=caller, **values)
     return HTMLResponse(text, status, _HEADERS)
 
 

@@ -26,6 +26,7 @@ def environment(*packages: str) -> jinja2.Environment:
     made.filters |= {
         "show": show,
         "spell": spell,
+        "counted": quantities.counted,
         "flop": quantities.show_flop,
         "span": quantities.show_seconds,
     }

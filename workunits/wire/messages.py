@@ -303,7 +303,9 @@ class SweepProgress(Message):
     def counts(self) -> str:
         """Its runs by status, in words."""
         words = {"stopped": "cancelled"} if self.cancelled else {}
-        return ", ".join(f"{count:,} {words.get(own, own)}" for own, count in self.runs.items())
+        return ", ".join(
+            f"{count:,} {words.get(own, own)}" for own, count in sorted(self.runs.items())
+        )
 
     @property
     def unfinished(self) -> int:

@@ -58,7 +58,7 @@ def _percentage(number: float, given: object) -> float:
     return number / 100
 
 
-def _factor(given: object) -> float | None:
+def read_factor(given: object) -> float | None:
     if str(given).lower() == "auto":
         return None
     number, unit = split_quantity(given, "`auto` or a number such as 0.5")
@@ -202,7 +202,9 @@ def _show_or_off(show: Callable[[float], object]) -> PlainSerializer:
 
 Flag = Annotated[bool, PlainValidator(_flag)]
 Opencl = Annotated[str, PlainValidator(_opencl)]
-Factor = Annotated[float | None, PlainValidator(_factor), PlainSerializer(lambda f: f or "auto")]
+Factor = Annotated[
+    float | None, PlainValidator(read_factor), PlainSerializer(lambda f: f or "auto")
+]
 Cores = Annotated[Amount, PlainValidator(_cores), _show_amount(int)]
 Memory = Annotated[Amount, PlainValidator(_memory), _show_amount(_show_size)]
 Size = Annotated[int, PlainValidator(size_bytes), PlainSerializer(_show_size)]
