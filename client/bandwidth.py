@@ -2,6 +2,7 @@
 
 import threading
 import time
+from dataclasses import dataclass, field
 
 
 class Bandwidth:
@@ -16,3 +17,9 @@ class Bandwidth:
                 now = time.monotonic()
                 self._free_at = until = max(self._free_at, now) + count / rate
             time.sleep(until - now)
+
+
+@dataclass(frozen=True)
+class Links:
+    down: Bandwidth = field(default_factory=Bandwidth)
+    up: Bandwidth = field(default_factory=Bandwidth)

@@ -4,11 +4,10 @@ import time
 from collections.abc import Callable, Collection
 from dataclasses import replace
 
-from filelock import FileLock
 from pydantic import BaseModel
 
-from client.decide.readings import ALL, Controls, Pause
-from client.home import Home
+from client.decide.readings import ALL, CPU, GPUS, Controls, Pause
+from client.home import Home, changing
 from client.records import read_record, write_record
 from workunits.errors import InputError
 from workunits.formats.header import Format
@@ -27,8 +26,7 @@ def read_controls(home: Home) -> Controls:
 
 
 def change(home: Home, edit: Callable[[Controls], Controls]) -> None:
-    home.state.mkdir(0o700, parents=True, exist_ok=True)
-    with FileLock(home.state / "controls.lock"):
+    with changing(home):
         stored = _Stored(controls=edit(read_controls(home)))
         write_record(home.state / "controls.json", _CONTROLS, stored)
 
@@ -39,15 +37,38 @@ def pause(home: Home, devices: Collection[str], seconds: float | None) -> None:
 
 
 def resume(home: Home, devices: Collection[str]) -> None:
-    """With no devices, this ends every pause and also undoes `finish`."""
+    """With no devices, this ends every pause, and undoes `finish` and what monitors have set."""
+    if not devices:
+        change(home, lambda controls: Controls(leaving=controls.leaving))
+        return
+    controls = read_controls(home)
+    if is_paused(controls, ALL):
+        raise InputError("All work is paused. Use `mlcrunch resume` without --device.")
+    if is_paused(controls, GPUS) and GPUS not in devices and set(devices) != {CPU}:
+        raise InputError("All GPUs are paused. Use `mlcrunch resume --device gpu`.")
+    end_pauses(home, devices)
+
+
+def end_pauses(home: Home, names: Collection[str]) -> None:
+    def edit(controls: Controls) -> Controls:
+        return replace(
+            controls, pauses={n: p for n, p in controls.pauses.items() if n not in names}
+        )
+
+    change(home, edit)
+
+
+def is_paused(controls: Controls, name: str) -> bool:
+    return name in controls.pauses and (controls.pauses[name].until or 1e99) > time.time()
+
+
+def set_project(home: Home, project: str, **settings: bool) -> None:
+    """Turn `suspended` or `no_more_work` on or off for one project."""
 
     def edit(controls: Controls) -> Controls:
-        if not devices:
-            return Controls()
-        if (whole := controls.pauses.get(ALL)) and (whole.until or 1e99) > time.time():
-            raise InputError("All work is paused. Use `mlcrunch resume` without --device.")
-        return replace(
-            controls, pauses={d: p for d, p in controls.pauses.items() if d not in devices}
-        )
+        for name, on in settings.items():
+            others = getattr(controls, name) - {project}
+            controls = replace(controls, **{name: others | {project} if on else others})
+        return controls
 
     change(home, edit)

@@ -5,20 +5,23 @@ import queue
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from copy import deepcopy
+from dataclasses import replace
 
-from client import orphans, status
+from client import controls, history, orphans, status, volunteer_key
+from client.connections import Connections
 from client.decide import decide, events, orders, rules
 from client.decide.state import HostState
 from client.home import Home
 from client.journal import Journal
 from client.machine.reader import Machine
-from client.membership import Membership
+from client.machine.wakefulness import Wakefulness
+from client.monitors import Monitors
 from client.pipeline.pool import Pool
 from client.preferences import Loaded, Watcher, load_preferences
 from client.store import Store
-from client.transfers import Transfers
+from workunits import VERSION
 from workunits.errors import MlcrunchError
 from workunits.spec.shape import EngineName
 from workunits.system.processes import on_stop_request
@@ -32,7 +35,6 @@ class Daemon:
     def __init__(
         self,
         home: Home,
-        membership: Membership,
         *,
         until_idle: bool = False,
         on_demand: bool = False,
@@ -41,55 +43,96 @@ class Daemon:
     ) -> None:
         """`overrides` has preferences, by their dotted keys, that outrank the file's."""
         self._overrides = overrides or {}
-        self._home, self._url, self._watcher = home, membership.url, Watcher(home.preferences)
+        self._home, self._watcher = home, Watcher(home.preferences)
         self._state = HostState(
             load_preferences(home.preferences).overridden(self._overrides), until_idle, on_demand
         )
-        self._store = Store(home)
-        self._machine, self._journal = Machine(self._store), Journal(home)
+        self._store, self._journal = Store(home), Journal(home)
         # This is the only kind of queue that a signal handler may put into.
         self._events: queue.SimpleQueue[events.Event] = queue.SimpleQueue()
-        self._pool = Pool(self._store, self._events.put, engine, on_demand=on_demand)
-        self._transfers = Transfers(membership, self._store, self._events.put)
+        self._connections = Connections(home, post := self._events.put)
+        self._machine = Machine(home, self._connections.cached_datasets)
+        self._pool = Pool(self._connections.store_of, home.cache, post, engine, on_demand=on_demand)
+        self._monitors = Monitors(home, self._journal.recent, lambda: post(events.StopRequested()))
+        self._wakefulness = Wakefulness()
         self._writer = ThreadPoolExecutor(1)  # A slow disk must never delay a pause.
         self._tick_at = 0.0
         self._published: status.Status | None = None
+        self._standings = status.last_standings(home)
         self._status_write: Future[bool] | None = None
         self._exit: orders.Exit | None = None
 
     def run(self) -> None:
         """Work until a signal asks for a stop, then checkpoint. Call it on the main thread."""
         on_stop_request(lambda: self._events.put(events.StopRequested()))
-        with self._store.claim(), self._journal.kept(), self._writer:
-            orphans.kill_orphans(self._home)
-            self._state.remembered = self._store.learned()
-            self._state.project.standing = status.last_standing(self._home)
-            self._handle(events.PreferencesRead(self._state.loaded))
-            for found in self._store.held():
-                self._handle(found)
+        with (
+            self._store.claim(),
+            self._journal.kept(),
+            closing(self._connections),
+            closing(self._monitors),
+            self._writer,
+        ):
+            self._start()
             while self._exit is None:
                 with suppress(queue.Empty):
                     wait_seconds = max(0.0, self._tick_at - time.monotonic())
                     self._handle(self._events.get(timeout=wait_seconds))
                 if time.monotonic() >= self._tick_at and self._exit is None:
                     self._tick()
+            if self._exit.failure:
+                self._write(status.write_status, self._home, self._describe())
+                raise MlcrunchError(self._exit.failure)
             self._publish_status()
-        if self._exit.failure:
-            raise MlcrunchError(self._exit.failure)
+            log.info("The daemon has stopped.")
+
+    def _start(self) -> None:
+        log.info("mlcrunch %s has started.", VERSION)
+        orphans.kill_orphans(self._home)
+        if controls.read_controls(self._home).leaving:  # `stop` was itself stopped.
+            _if_possible(controls.change, self._home, lambda old: replace(old, leaving=False))
+        self._state.remembered = self._store.learned()
+        self._handle(events.PreferencesRead(self._state.loaded))
+        if not self._state.on_demand:
+            if volunteer_key.read_key(self._home) is None:  # The first release made none.
+                _if_possible(volunteer_key.save_key, self._home, volunteer_key.new_key())
+            self._connections.watch_home()
 
     def _tick(self) -> None:
-        if not self._state.failure and (lost := self._store.lost_path(self._state.units)):
-            problem = f"{lost} was removed while the daemon was using it. Start the daemon again."
-            self._handle(events.StopRequested(problem))
+        self._follow_files()
+        state = self._state
+        active = {device for pipeline in state.pipelines.values() for device in pipeline.devices}
         if (change := self._watcher.changed()) is not None:
             loaded = change.overridden(self._overrides) if isinstance(change, Loaded) else None
             self._handle(events.PreferencesRead(loaded, None if loaded else str(change)))
-        active = {device for p in self._state.pipelines.values() for device in p.devices}
-        resting = change is None and rules.cards_may_rest(self._state)
-        readings = self._machine.read(self._state.preferences, active, resting=resting)
-        self._handle(events.HostRead(readings))
+        resting = change is None and rules.cards_may_rest(state)
+        self._handle(
+            events.HostRead(self._machine.read(state.preferences, active, resting=resting))
+        )
+        self._wakefulness.keep(awake=rules.must_stay_awake(state))
         self._publish_status()
+        if not state.on_demand and self._published:
+            self._monitors.update(state.preferences, self._published)
         self._tick_at = time.monotonic() + (_ACTIVE_TICK_SECONDS if active else _IDLE_TICK_SECONDS)
+
+    def _follow_files(self) -> None:
+        """Notice projects that have been joined or left, and files that are gone."""
+        state = self._state
+        needed = [
+            path
+            for project in state.projects.values()
+            for path in self._connections.store_of(project.id).needed_paths(
+                unit.lease for unit in state.units_of(project)
+            )
+            if not project.abandoned
+        ]
+        if not state.failure and (lost := self._store.lost_path(needed)):
+            problem = f"{lost} was removed while the daemon was using it. Start the daemon again."
+            self._handle(events.StopRequested(problem))
+        for event in () if state.stopping else self._connections.changes(self._standings):
+            # A project's last events come before its removal, and its transfers have just ended.
+            while isinstance(event, events.ProjectRemoved) and not self._events.empty():
+                self._handle(self._events.get())
+            self._handle(event)
 
     def _handle(self, event: events.Event) -> None:
         self._journal.log_event(self._state, event)
@@ -97,37 +140,51 @@ class Daemon:
             self._pool.forget(event.pipeline)
         for order in decide(self._state, event, time.monotonic()):
             self._carry_out(order)
-        network = self._state.preferences.network
-        self._transfers.down.bytes_per_second = (
-            None if self._state.on_demand else network.max_download
-        )
-        self._transfers.up.bytes_per_second = None if self._state.on_demand else network.max_upload
+        network, links = self._state.preferences.network, self._connections.links
+        links.down.bytes_per_second = None if self._state.on_demand else network.max_download
+        links.up.bytes_per_second = None if self._state.on_demand else network.max_upload
 
     def _carry_out(self, order: orders.Order) -> None:
         if isinstance(order, orders.TransferOrder):
-            self._transfers.carry_out(order)
+            self._connections.carry_out(order)
         elif isinstance(order, orders.PipelineOrder):
             self._pool.carry_out(order)
             if isinstance(order, orders.StartPipeline):
                 started_at = orphans.start_times(self._pool.pids().values())
                 self._write(orphans.record_pipelines, self._home, started_at)
-        elif isinstance(order, orders.DropUnit):
-            self._write(self._store.drop, order.lease)
-        elif isinstance(order, orders.EvictDataset):
-            _if_possible(self._store.evict, order.sha256)  # at once, before it can be fetched again
-        elif isinstance(order, orders.SaveLearned):
-            self._write(self._store.record_learned, deepcopy(self._state.remembered))
+        elif isinstance(order, orders.StoreOrder):
+            self._change_files(order)
         elif isinstance(order, orders.ProbeGpus):
             self._machine.probe_gpus()
         else:
             self._exit = order
 
+    def _change_files(self, order: orders.StoreOrder) -> None:
+        if isinstance(order, orders.SaveLearned):
+            self._write(self._store.record_learned, deepcopy(self._state.remembered))
+            return
+        connection = self._connections.open[order.project]
+        if isinstance(order, orders.DropUnit):
+            project = connection.project
+            entry = history.entry_for(order, project.name, project.url, time.time())
+            self._journal.log_ending(entry)
+            self._write(connection.store.drop, order.lease)
+            self._write(history.add, self._home, entry)
+        elif isinstance(order, orders.EvictDataset):  # at once, before it can be fetched again
+            _if_possible(connection.store.evict, order.sha256)
+        else:
+            self._write(lambda: None).result()  # Its units that have ended must be gone first.
+            self._connections.release(order.project)
+
+    def _describe(self) -> status.Status:
+        joined = {name: own.project for name, own in self._connections.open.items()}
+        awake_problem = self._state.preferences.keep_awake and self._wakefulness.problem
+        problems = [problem for problem in (self._monitors.problem, awake_problem) if problem]
+        return status.describe(self._state, joined, self._pool.pids(), problems)
+
     def _publish_status(self) -> None:
-        current = status.describe(self._state, self._url, self._pool.pids())
-        failed = (
-            self._status_write and self._status_write.done() and not self._status_write.result()
-        )
-        if current != self._published or failed:
+        current, write = self._describe(), self._status_write
+        if current != self._published or (write and write.done() and not write.result()):
             self._journal.log_changes(self._published, current)
             self._status_write = self._write(status.write_status, self._home, current)
             self._published = current

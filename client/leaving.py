@@ -1,22 +1,25 @@
-"""Leaving a project: the host hands its work back, and then removes its files."""
+"""Stopping the daemon, and leaving a project: handing its work back, and removing its files."""
 
 import shutil
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
-from client import controls, service_network
+from filelock import Timeout
+
+from client import controls, membership, service_network
+from client.decide.readings import FIRST
 from client.home import Home
-from client.membership import NOT_JOINED, Membership, joined_url, read_membership
+from client.membership import NOT_JOINED, JoinedProject
 from client.orphans import kill_orphans
-from client.store import Store
+from client.store import ProjectStore, Store
 from client.transfers import send_report
 from workunits.errors import InputError, MlcrunchError
 from workunits.system.files import when_free
-from workunits.wire.messages import Fault, Heartbeat, HeartbeatReply, Joined
+from workunits.wire.messages import Fault, Heartbeat, HeartbeatReply, Joined, Proof, Receipt
 from workunits.wire.transport import RefusedError, Transport, UnavailableError
 
-_STOP_SECONDS = 30.0
+_STOP_SECONDS = 90.0  # A pipeline may take a minute to write a large checkpoint.
 
 
 @contextmanager
@@ -31,31 +34,61 @@ def daemon_stopped(home: Home) -> Iterator[None]:
         controls.change(home, lambda given: replace(given, leaving=False))
 
 
-def leave(home: Home, *, force: bool) -> int:
-    """Returns how many units were handed back. The preference file stays."""
-    if joined_url(home) is None:
+def leave_all(home: Home, *, force: bool) -> int:
+    """Returns how many units were handed back. The preferences and the volunteer's key stay."""
+    if membership.first_url(home) is None:
         raise InputError(NOT_JOINED)
-    store, membership, count = Store(home), read_membership(home), 0
-    try:
-        with daemon_stopped(home):
-            count = _hand_back(store, membership) if membership else 0
-    except UnavailableError as error:
-        if not force and store.held():
-            raise MlcrunchError(
-                f"{error} The work in hand is kept. Try again later, or discard it with --force."
-            ) from None
+    with daemon_stopped(home):
+        count = sum(_leave(home, project, force=force) for project in membership.joined(home))
     when_free(shutil.rmtree, home.state)
-    if not any(home.state.parent.iterdir()):  # No other machine has this home.
-        (home.shared / "project.json").unlink(missing_ok=True)
+    if not is_shared(home):
+        membership.take_off_list(home, None)
         service_network.network_file(home).unlink(missing_ok=True)
         for name in ("engines", "cuda"):
             shutil.rmtree(home.cache / name, ignore_errors=True)
     return count
 
 
-def _hand_back(store: Store, membership: Membership) -> int:
+def is_shared(home: Home) -> bool:
+    """Whether another machine is a host with this home."""
+    others = (folder for folder in home.state.parent.glob("*") if folder != home.state)
+    return any(map(membership.recorded_in, others))
+
+
+def leave_one(home: Home, project: JoinedProject, *, force: bool) -> int:
+    """The daemon goes on with its other projects."""
+    membership.update(home, project, leaving=True)
+    try:
+        return _leave(home, project, force=force, unlist=True)
+    finally:
+        membership.update(home, project, leaving=False)
+
+
+def _leave(home: Home, project: JoinedProject, *, force: bool, unlist: bool = False) -> int:
+    store, count = ProjectStore(project.folder), 0
+    try:
+        with store.claim(_STOP_SECONDS):
+            try:
+                count = _hand_back(store, project)
+            except UnavailableError as error:
+                if not force and store.held():
+                    remedy = "Try again later, or discard it with --force."
+                    raise MlcrunchError(f"{error} The work in hand is kept. {remedy}") from None
+            if unlist or not is_shared(home):
+                membership.take_off_list(home, project.url)
+            store.clear()
+            when_free((project.folder / "membership.json").unlink)
+    except Timeout:
+        raise MlcrunchError(f"A daemon is still using {project.folder}. Try again.") from None
+    if project.id != FIRST:
+        shutil.rmtree(project.folder, ignore_errors=True)
+    controls.set_project(home, project.id, suspended=False, no_more_work=False)
+    return count
+
+
+def _hand_back(store: ProjectStore, project: JoinedProject) -> int:
     held = store.held()
-    with closing(Transport(membership.address, membership.token, patience_seconds=5)) as transport:
+    with project.connect(patience_seconds=5) as transport:
         try:
             for unit in held:
                 _hand_back_unit(transport, store, unit.lease)
@@ -67,10 +100,15 @@ def _hand_back(store: Store, membership: Membership) -> int:
     return len(held)
 
 
-def _hand_back_unit(transport: Transport, store: Store, lease: str) -> None:
+def _hand_back_unit(transport: Transport, store: ProjectStore, lease: str) -> None:
     try:
-        send_report(transport, store, lease, Fault.of("volunteer", "The volunteer left."))
+        receipt = send_report(transport, store, lease, Fault.of("volunteer", "The volunteer left."))
     except RefusedError:
         beat = Heartbeat(steps_done={lease: 0}, pipelines=0)
         if lease not in transport.call("POST", "/v1/heartbeat", HeartbeatReply, beat).settled:
             raise
+    else:
+        if receipt.prove:  # Otherwise the unit's runs would wait half an hour for a proof.
+            declined = Proof(challenges=[challenge.id for challenge in receipt.prove])
+            with suppress(RefusedError):
+                transport.call("PUT", f"/v1/leases/{lease}/proof", Receipt, declined)

@@ -16,8 +16,8 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(message)s", level=logging.INFO)
     home = Home(usual.preferences, task.folder, task.folder, usual.cache)
     try:
-        membership = join(home, task.server.address, task.server.invite_code or "", moved=True)
-        Daemon(home, membership, on_demand=True, engine=task.engine, overrides=task.overrides).run()
+        join(home, task.server.address, task.server.invite_code or "", moved=True)
+        Daemon(home, on_demand=True, engine=task.engine, overrides=task.overrides).run()
     except MlcrunchError as error:
         sys.exit(str(error))
 

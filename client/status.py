@@ -1,20 +1,24 @@
 """What the daemon is doing and why, as a file that `mlcrunch status` reads."""
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 
 from pydantic import BaseModel
 
-from client.controls import read_controls
-from client.decide import leases, rules
+from client.controls import is_paused, read_controls
+from client.decide import leases, reasons, rules
 from client.decide.host import Device
-from client.decide.leases import UnitStage
+from client.decide.leases import HeldUnit, UnitStage
 from client.decide.pipelines import Pipeline
+from client.decide.projects import Project
+from client.decide.readings import CPU, Controls
 from client.decide.state import HostState
 from client.home import Home
-from client.membership import NOT_JOINED, joined_url
+from client.membership import NOT_JOINED, JoinedProject, first_url, joined
 from client.preferences.settings import Setting, settings_in_force
 from client.records import read_record, write_record
 from client.store import Store
+from workunits import VERSION
 from workunits.formats.header import Format
 from workunits.wire.messages import Standing
 
@@ -22,6 +26,7 @@ from workunits.wire.messages import Standing
 class PipelineStatus(BaseModel):
     pid: int | None
     state: str  # starting, training, proving, parked, suspended or stopping
+    note: str | None = None  # why it is slow to start, or slow
     sweep: str | None = None
     description: str = ""  # of the sweep, in its researcher's words
     runs: int = 0
@@ -49,16 +54,51 @@ class DeviceStatus(BaseModel):
     pipelines: list[PipelineStatus]
 
 
+class ProjectStatus(BaseModel):
+    id: str
+    url: str
+    title: str  # or else its URL
+    about: str = ""
+    contact: str = ""
+    share: int
+    training: bool = False
+    reason: str | None = None  # why it has no work here, if that is known
+    trouble: str | None = None  # why transfers are failing
+    suspended: bool = False
+    no_more_work: bool = False
+    standing: Standing = Standing()
+
+
+class UnitStatus(BaseModel):
+    id: str
+    project: str  # its id
+    sweep: str
+    runs: int
+    stage: UnitStage
+    device: str  # its name
+    gpu: bool
+    pid: int | None = None  # of the pipeline that is working on it
+    engine: str | None = None
+    progress: float = 0.0
+    seconds: float = 0.0  # of training, since the daemon started
+    seconds_left: float | None = None
+    deadline: float  # in seconds since 1970, to the minute
+    flop: float
+
+
 class Status(BaseModel):
     running: bool
-    server: str | None
+    server: str | None  # This and `standing` are the first project's.
     reason: str | None = None  # why nothing is training
     trouble: str | None = None  # why transfers are failing
     warnings: list[str] = []
     in_use: bool | None = None
     idle_signal: str | None = None
     standing: Standing = Standing()
+    projects: list[ProjectStatus] = []
+    finishing: bool = False  # It takes no new work, because of `mlcrunch finish`.
     units: dict[UnitStage, int] = {}
+    held: list[UnitStatus] = []
     devices: list[DeviceStatus] = []
     settings: dict[str, Setting] = {}  # only those that aren't at their defaults
 
@@ -70,83 +110,140 @@ def write_status(home: Home, status: Status) -> None:
     write_record(home.state / "status.json", _STATUS, status, durable=False)
 
 
-def last_standing(home: Home) -> Standing:
-    status = read_record(home.state / "status.json", _STATUS)
-    return status.standing if status and status.server == joined_url(home) else Standing()
+def last_standings(home: Home) -> dict[str, Standing]:
+    """What each project's server last said of this host, by its URL."""
+    if (status := read_record(home.state / "status.json", _STATUS)) is None:
+        return {}
+    return {status.server or "": status.standing} | {p.url: p.standing for p in status.projects}
 
 
 def read_status(home: Home) -> Status:
     """The running daemon's status; or, if there is none, what the last one had measured."""
-    if (server := joined_url(home)) is None:
+    if (server := first_url(home)) is None:
         return Status(running=False, server=None, reason=NOT_JOINED)
-    status = read_record(home.state / "status.json", _STATUS)
-    if Store(home).is_claimed():
-        return status or Status(running=True, server=server, reason="The daemon is starting.")
+    status, standings = read_record(home.state / "status.json", _STATUS), last_standings(home)
+    running, controls = Store(home).is_claimed(), read_controls(home)
+    live = {own.url: own for own in status.projects} if status and running else {}
+    projects = [
+        _with_record(live.get(own.url), own, standings.get(own.url, Standing()), controls)
+        for own in joined(home)
+    ]
+    known = {"projects": projects, "finishing": controls.finishing}
+    if running:
+        starting = Status(running=True, server=server, reason="The daemon is starting.")
+        return (status or starting).model_copy(update=known)
     stopped = {"pipelines": [], "steps_per_second": 0.0, "temperature": None, "watts": None}
-    paused = " Work is paused, too: see `mlcrunch resume`." if read_controls(home).pauses else ""
+    paused = any(is_paused(controls, name) for name in controls.pauses)
     return Status(
         running=False,
         server=server,
-        reason=f"The daemon is not running. Start it with `mlcrunch run`.{paused}",
+        reason="The daemon is not running. Start it with `mlcrunch run`."
+        + " Work is paused, too: see `mlcrunch resume`." * paused,
         warnings=status.warnings if status else [],
-        standing=last_standing(home),
+        standing=standings.get(server, Standing()),
         devices=[device.model_copy(update=stopped) for device in status.devices] if status else [],
-    )
+    ).model_copy(update=known)
 
 
-def describe(state: HostState, server: str, pids: Mapping[int, int]) -> Status:
+def _with_record(
+    live: ProjectStatus | None, project: JoinedProject, standing: Standing, controls: Controls
+) -> ProjectStatus:
+    """What the files say of a project, with what a running daemon adds."""
+    info = project.membership.info
+    recorded = {
+        "id": project.id,
+        "url": project.url,
+        "title": project.name,
+        "about": info.about,
+        "contact": info.contact,
+        "share": project.membership.share,
+        "suspended": project.id in controls.suspended,
+        "no_more_work": project.id in controls.no_more_work,
+        "standing": standing,
+    }
+    if project.membership.leaving:
+        recorded["reason"] = (
+            "It is being left. If that was interrupted, `leave` or `join` it again."
+        )
+    return ProjectStatus.model_validate((dict(live) if live else {}) | recorded)
+
+
+def describe(
+    state: HostState,
+    records: Mapping[str, JoinedProject],
+    pids: Mapping[int, int],
+    problems: Sequence[str] = (),
+) -> Status:
+    """`problems` are the warnings of those parts of the daemon that `decide` doesn't know."""
     stages, readings = [unit.stage for unit in state.units.values()], state.readings
-    settings = settings_in_force(state.loaded, state.project.standing.utilization_factor)
+    settings = settings_in_force(state.loaded, state.server_factor)
+    projects = [
+        _project(state, own, records[own.id])
+        for own in state.projects.values()
+        if own.id in records and not own.abandoned
+    ]
     return Status(
         running=True,
-        server=server,
-        reason=reason(state),
-        trouble=state.project.trouble,
-        warnings=list(_warnings(state)),
+        server=projects[0].url if projects else None,
+        reason=reasons.reason(state),
+        trouble=next((project.trouble for project in projects if project.trouble), None),
+        warnings=[*_warnings(state), *problems, *_newer_servers(projects)],
         in_use=rules.in_use(state, readings) if readings else None,
         idle_signal=readings.presence.signal if readings else None,
-        standing=state.project.standing,
+        standing=projects[0].standing if projects else Standing(),
+        projects=projects,
+        finishing=state.finishing,
         units={stage: stages.count(stage) for stage in UnitStage},
+        held=[_unit(state, unit, pids) for unit in state.units.values()],
         devices=[_device(state, device, pids) for device in state.devices.values()],
         settings={key: setting for key, setting in settings.items() if setting.origin != "default"},
     )
 
 
-def reason(state: HostState) -> str | None:
-    """One plain reason why nothing is training; None if something is."""
-    if any(pipeline.working and pipeline.duty for pipeline in state.pipelines.values()):
-        return None
-    return next(_reasons(state), "Asking the server for work.")
+def _project(state: HostState, project: Project, record: JoinedProject) -> ProjectStatus:
+    controls = state.readings.controls if state.readings else Controls()
+    training = any(own.unit and own.unit.project == project.id for own in state.training)
+    live = {
+        "training": training,
+        "reason": None if training else reasons.of_project(state, project),
+        "trouble": project.trouble,
+    }
+    return _with_record(None, record, project.standing, controls).model_copy(update=live)
 
 
-def _reasons(state: HostState) -> Iterator[str]:
-    devices = state.devices.values()
-    if state.stopping:
-        yield "The daemon is stopping."
-    if state.total_count == 0:
-        whys = {device.ceiling.why for device in devices}
-        listed = "; ".join(f"{device.name}: {device.ceiling.why}" for device in devices)
-        yield f"Nothing may train: {whys.pop() if len(whys) == 1 else listed}".rstrip(".") + "."
-    if any(pipeline.working for pipeline in state.pipelines.values()):
-        yield "The card is cooling down (gpu.max_temperature)."
-    yield from _why_no_work(state)
+def _newer_servers(projects: Sequence[ProjectStatus]) -> Iterator[str]:
+    for project in projects:
+        if _numbers(version := project.standing.server_version) > _numbers(VERSION):
+            yield (
+                f"{project.title} runs mlcrunch {version}, and this host has {VERSION}. To get all "
+                f"of its work, upgrade with the pip line at {project.url}, and restart the daemon."
+            )
 
 
-def _why_no_work(state: HostState) -> Iterator[str]:
-    if state.project.trouble:
-        yield state.project.trouble
-    if state.preferences.disk.max_used == 0 and not state.on_demand:
-        yield "No work can be fetched, because disk.max_used is 0."
-    if any(unit.stage == UnitStage.FETCHING for unit in state.units.values()):
-        yield "Work is being downloaded."
-    if state.finishing:
-        yield "No new work is taken, because of `mlcrunch finish`. `mlcrunch resume` undoes that."
-    if leases.uploads_lag(state):
-        yield "Results must be uploaded before more work is fetched."
-    for fault in filter(None, (device.last_fault for device in state.devices.values())):
-        yield f"Waiting before asking for more work, because the last unit failed: {fault}"
-    if state.project.denial:
-        yield state.project.denial.reason or "The server has no work."
+def _numbers(version: str) -> list[int]:
+    return [int(digits) for digits in re.findall(r"[0-9]+", version)[:3]]
+
+
+def _unit(state: HostState, unit: HeldUnit, pids: Mapping[int, int]) -> UnitStatus:
+    pipeline = next((own for own in state.pipelines.values() if own.unit is unit), None)
+    working = pipeline if pipeline in state.training else None
+    device, wall_time = state.devices.get(unit.device), state.readings and state.readings.wall_time
+    return UnitStatus(
+        id=unit.lease,
+        project=unit.project,
+        sweep=unit.grant.sweep,
+        runs=unit.grant.runs,
+        stage=unit.stage,
+        device=device.name if device else unit.device,
+        gpu=unit.device != CPU,
+        pid=pids.get(working.id) if working else None,
+        engine=pipeline.engine if pipeline and pipeline.unit_seconds else None,
+        progress=leases.progress(unit, pipeline),
+        seconds=unit.seconds,
+        seconds_left=leases.seconds_left(pipeline) if pipeline else None,
+        deadline=((wall_time or 0) + unit.deadline - state.read_at) // 60 * 60,
+        flop=float(unit.grant.steps * unit.grant.step_flop),
+    )
 
 
 def _warnings(state: HostState) -> Iterator[str]:
@@ -155,6 +252,8 @@ def _warnings(state: HostState) -> Iterator[str]:
     if state.preferences_error:
         yield f"{state.preferences_error} The last good preferences stay in force."
     yield from state.loaded.warnings
+    if not state.failure:
+        yield from filter(None, (project.rejection for project in state.projects.values()))
     if state.readings and state.readings.driver_problem:
         yield f"No GPU can be used: {state.readings.driver_problem}"
     for device in state.devices.values():
@@ -183,7 +282,9 @@ def _device(state: HostState, device: Device, pids: Mapping[int, int]) -> Device
         temperature=device.reading.temperature if device.reading else None,
         watts=round(device.reading.watts) if device.reading and device.reading.watts else None,
         notes=[*rules.unapplied_rules(awake, device.settings)] if awake else [],
-        pipelines=[_pipeline(pipeline, device, pids.get(pipeline.id)) for pipeline in pipelines],
+        pipelines=[
+            _pipeline(state, pipeline, device, pids.get(pipeline.id)) for pipeline in pipelines
+        ],
     )
 
 
@@ -199,7 +300,19 @@ def _why(device: Device) -> str:
     return device.family.governor.explain(device.ceiling.count)
 
 
-def _pipeline(pipeline: Pipeline, device: Device, pid: int | None) -> PipelineStatus:
+def _note(state: HostState, pipeline: Pipeline, device: Device) -> str | None:
+    if not (pipeline.working and pipeline.duty and pipeline.unit):
+        return None
+    if state.readings and state.readings.starved and not (device.gpu and pipeline.warm):
+        return "It gets almost no time, because other programs are using every core."
+    if pipeline.in_trial and not pipeline.unit.challenges:
+        return "It is testing its engines, as it does once for each kind of network."
+    return None
+
+
+def _pipeline(
+    state: HostState, pipeline: Pipeline, device: Device, pid: int | None
+) -> PipelineStatus:
     if (unit := pipeline.unit) is None:
         return PipelineStatus(pid=pid, state="stopping" if pipeline.leaving else "parked")
     states = {
@@ -214,10 +327,11 @@ def _pipeline(pipeline: Pipeline, device: Device, pid: int | None) -> PipelineSt
         pid=pid,
         layers=(stops[place] + 1, stops[place + 1], stops[-1]) if pipeline.split else None,
         state=next((name for name, holds in states.items() if holds), "training"),
+        note=_note(state, pipeline, device),
         sweep=unit.grant.sweep,
         description=unit.grant.description,
         runs=unit.grant.runs,
-        progress=min(1.0, unit.steps_done / unit.grant.steps),
+        progress=leases.progress(unit, pipeline),
         seconds_left=leases.seconds_left(pipeline),
         engine=pipeline.engine,
         steps_per_second=pipeline.steps_per_second,

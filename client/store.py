@@ -26,7 +26,7 @@ from pydantic import BaseModel
 from client.decide.events import UnitFound
 from client.decide.learned import Learned
 from client.decide.orders import Part
-from client.home import Home
+from client.home import Home, changing
 from client.records import read_record, write_record
 from workunits.errors import InputError
 from workunits.formats.header import Format
@@ -89,34 +89,30 @@ class UnitFolder:
 
 
 class Store:
+    """The files that are the whole host's."""
+
     def __init__(self, home: Home) -> None:
-        self.home, self.cache = home, home.cache
-        self._state, self._units = home.state, home.state / "units"
-        self._datasets = home.state / "datasets"
-        self._listing = threading.Lock()  # A folder that is being dropped could look unused.
+        self.home, self._state = home, home.state
         self._lock_path = home.state / "daemon.lock"
         self._claimed_inode: int | None = None
 
     @contextmanager
     def claim(self, wait_seconds: float = 2) -> Iterator[None]:
-        """Lock this home for one daemon, and remove what an earlier daemon left half done."""
+        """Lock this home for one daemon."""
         try:
             self._state.mkdir(0o700, parents=True, exist_ok=True)
             claimed = self._lock().acquire(timeout=wait_seconds)
         except Timeout:
             raise InputError(
-                f"Another daemon is using {self._state}. Stop it, or set MLCRUNCH_HOME."
+                f"Another daemon is using {self._state}. End it with `mlcrunch stop`, or set "
+                "MLCRUNCH_HOME."
             ) from None
         except OSError as error:
             raise InputError(f"{self._state} can't be written: {error.strerror}.") from None
         with claimed:
             self._claimed_inode = self._lock_path.stat().st_ino
-            for folder in (self._units, self._datasets):
-                folder.mkdir(exist_ok=True)
-            for dropped in self._units.glob("*.dropped"):
-                shutil.rmtree(dropped, ignore_errors=True)
-            for folder in (self._state, self._datasets, *self._units.iterdir()):
-                remove_drafts(folder)
+            with changing(self.home):  # A command may be writing a file just now.
+                remove_drafts(self._state)
             yield
 
     def is_claimed(self) -> bool:
@@ -133,10 +129,9 @@ class Store:
     def _lock(self) -> FileLock:
         return FileLock(self._lock_path)
 
-    def lost_path(self, leases: Iterable[str]) -> Path | None:
-        """What has been removed or replaced since `claim`, of the files that the daemon needs."""
-        units = (self._units / lease for lease in leases)
-        for path in (self._state, self._lock_path, self._units, self._datasets, *units):
+    def lost_path(self, needed: Iterable[Path]) -> Path | None:
+        """What has been removed or replaced since `claim`, of these paths and the host's own."""
+        for path in (self._state, self._lock_path, *needed):
             try:
                 inode = path.stat().st_ino
             except OSError as error:
@@ -147,6 +142,40 @@ class Store:
                     return path
         return None
 
+    def learned(self) -> dict[str, Learned]:
+        record = read_record(self._state / "learned.json", _LEARNED)
+        return record.devices if record else {}
+
+    def record_learned(self, devices: dict[str, Learned]) -> None:
+        write_record(self._state / "learned.json", _LEARNED, _Devices(devices=devices))
+
+
+class ProjectStore:
+    """One project's units and datasets."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._units, self._datasets = folder, folder / "units", folder / "datasets"
+        self._listing = threading.Lock()  # A folder that is being dropped could look unused.
+
+    @contextmanager
+    def claim(self, wait_seconds: float) -> Iterator[None]:
+        """Lock these files, and remove what was left half done. It may raise `Timeout`."""
+        with FileLock(self.folder / "project.lock", wait_seconds):
+            for folder in (self._units, self._datasets):
+                folder.mkdir(exist_ok=True)
+            for dropped in self._units.glob("*.dropped"):
+                shutil.rmtree(dropped, ignore_errors=True)
+            for folder in (self._datasets, *self._units.iterdir()):
+                remove_drafts(folder)
+            yield
+
+    def needed_paths(self, leases: Iterable[str]) -> list[Path]:
+        return [self._units, self._datasets, *(self._units / lease for lease in leases)]
+
+    def clear(self) -> None:
+        for folder in (self._units, self._datasets):
+            when_free(shutil.rmtree, folder)
+
     def unit(self, lease: str) -> UnitFolder:
         return UnitFolder(self._units / lease)
 
@@ -155,13 +184,13 @@ class Store:
         starts = {sha256: self._units / lease / sha256 for sha256 in grant.starts}
         return {grant.dataset: self._datasets / grant.dataset, **starts}
 
-    def cached_datasets(self) -> dict[str, int]:
-        """Their sizes, partial downloads included, the least recently used first."""
+    def cached_datasets(self) -> list[tuple[float, str, int]]:
+        """Each one's time of last use, hash and size. Partial downloads count too."""
         found = []
         for path in self._datasets.glob("[0-9a-f]" * 64 + "*"):
             with suppress(OSError):
                 found.append(((stat := path.stat()).st_mtime, path.name[:64], stat.st_size))
-        return {name: size for _, name, size in sorted(found)}
+        return found
 
     def evict(self, sha256: str) -> None:
         for path in self._datasets.glob(f"{sha256}*"):
@@ -201,13 +230,6 @@ class Store:
 
     def _folders(self) -> list[UnitFolder]:
         return [UnitFolder(path) for path in self._units.glob("[0-9a-f]" * 32)]
-
-    def learned(self) -> dict[str, Learned]:
-        record = read_record(self._state / "learned.json", _LEARNED)
-        return record.devices if record else {}
-
-    def record_learned(self, devices: dict[str, Learned]) -> None:
-        write_record(self._state / "learned.json", _LEARNED, _Devices(devices=devices))
 
 
 def _is_locked(path: Path) -> bool:

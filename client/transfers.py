@@ -1,4 +1,4 @@
-"""The daemon's exchanges with the server.
+"""The daemon's exchanges with one project's server.
 
 Each exchange has a thread of its own, so that a bad file holds up only the units that need it. An
 exchange keeps trying until it has an outcome, and posts that as one event.
@@ -10,18 +10,23 @@ answer to a heartbeat that the unit is settled.
 import functools
 import logging
 import math
+import platform
 import threading
 import time
 from collections.abc import Callable, Collection
-from contextlib import closing
+from contextlib import closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import assert_never
 from weakref import WeakValueDictionary
 
-from client.bandwidth import Bandwidth
+from client.bandwidth import Bandwidth, Links
 from client.decide import events, orders
-from client.membership import Membership
-from client.store import Store
+from client.home import Home
+from client.membership import JoinedProject, refresh
+from client.store import ProjectStore
+from workunits import VERSION
+from workunits.errors import MlcrunchError
 from workunits.system.files import write_whole
 from workunits.wire import messages
 from workunits.wire.messages import Fault, Receipt
@@ -38,13 +43,18 @@ log = logging.getLogger(__name__)
 
 STALL_SECONDS = 90.0  # After a download has had no new byte for so long, its unit is handed back.
 _MAX_PAUSE_SECONDS = 60.0  # after a refusal or a disk's error. It starts at a second, and doubles.
+_REFRESH_SECONDS = 3600.0  # between requests for the project's description
 _REPLY_BYTES = 4_000_000  # The largest reply is a unit.
 
 _Exchange = Callable[[Transport], events.TransferEvent]
 
 
 def send_report(
-    transport: Transport, store: Store, lease: str, fault: Fault | None, meter: Meter = unmetered
+    transport: Transport,
+    store: ProjectStore,
+    lease: str,
+    fault: Fault | None,
+    meter: Meter = unmetered,
 ) -> Receipt:
     folder = store.unit(lease)
     fault, states = folder.record_ending(fault), None
@@ -54,30 +64,68 @@ def send_report(
     return transport.call("PUT", f"/v1/leases/{lease}/report", Receipt, report)
 
 
-def _attempt(exchange: _Exchange, transport: Transport) -> events.Event | str:
-    """Returns the exchange's outcome, or else why it must be tried again."""
+class _ClosedError(Exception):
+    """It ends an exchange's thread."""
+
+
+def _attempt(exchange: _Exchange, transport: Transport, lease: str | None) -> events.Event:
+    """Returns the exchange's outcome, or else a `TransferFailed` if it must be tried again."""
     try:
         return exchange(transport)
     except RefusedError as refusal:
         if refusal.by_server and refusal.status == 401:
-            return events.StopRequested(f"{transport.url} no longer accepts this host. {refusal}")
-        return f"A request to {transport.url} was refused: {refusal}"
+            problem = f"{transport.url} no longer accepts this host. {refusal}"
+            return events.TransferFailed(problem, rejected=True)
+        return events.TransferFailed(f"A request to {transport.url} was refused: {refusal}", lease)
     except OSError as error:
-        return f"This host's disk has a problem: {error}."
-    except Exception as error:  # Otherwise the daemon would wait for this thread for ever.
+        return events.TransferFailed(f"This host's disk has a problem: {error}.", lease)
+    except _ClosedError:
+        raise
+    except Exception as error:  # One project's strange server must not end the others' work.
         log.exception("A transfer failed unexpectedly.")
-        return events.StopRequested(f"A transfer failed unexpectedly: {error!r}")
+        return events.TransferFailed(f"A transfer failed unexpectedly: {error!r}.", lease)
+
+
+@functools.cache
+def _about_this_host() -> dict[str, str]:
+    system = f"{platform.system()} {platform.release()} on {platform.machine()}"
+    return {"system": system[:200], "version": VERSION}
 
 
 class Transfers:
     def __init__(
-        self, membership: Membership, store: Store, post: Callable[[events.Event], None]
+        self,
+        home: Home,
+        project: JoinedProject,
+        store: ProjectStore,
+        post: Callable[[events.Event], None],
+        links: Links,
     ) -> None:
-        self.down, self.up = Bandwidth(), Bandwidth()
-        self._membership, self._store, self._post = membership, store, post
+        self._home, self._project, self._store = home, project, store
+        self._to_daemon = post
         self._downloading: WeakValueDictionary[Path, _Download] = WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._lock, self._closed = threading.Lock(), False
+        self._take_down = functools.partial(self._meter, links.down)
+        self._take_up = functools.partial(self._meter, links.up)
         self._settled: Collection[str] = ()  # by the last heartbeat
+        self.refresh_at = 0.0  # when the project's description is next asked for
+
+    def close(self) -> None:
+        """After this, no event is posted, and each exchange ends as soon as it can."""
+        with self._lock:
+            self._closed = True
+
+    def say_goodbye(self) -> threading.Thread:
+        """Tell the server that the daemon has stopped, if one try does that."""
+
+        def send() -> None:
+            report = messages.HostReport(state="stopped", **_about_this_host())
+            beat = messages.Heartbeat(steps_done={}, pipelines=0, host=report)
+            with suppress(MlcrunchError), self._project.connect(patience_seconds=0) as transport:
+                transport.call("POST", "/v1/heartbeat", messages.HeartbeatReply, beat)
+
+        (thread := threading.Thread(target=send, daemon=True)).start()
+        return thread
 
     def carry_out(self, order: orders.TransferOrder) -> None:
         lease = None
@@ -94,25 +142,42 @@ class Transfers:
                 assert_never(order)
         threading.Thread(target=self._keep_trying, args=(exchange, lease), daemon=True).start()
 
+    def _post(self, event: events.Event) -> None:
+        assert isinstance(event, orders.OfProject)
+        with self._lock:
+            if self._closed:
+                raise _ClosedError
+            self._to_daemon(replace(event, project=self._project.id))
+
+    def _meter(self, bandwidth: Bandwidth, count: int) -> None:
+        if self._closed:
+            raise _ClosedError
+        bandwidth.take(count)
+
     def _connect(self, patience_seconds: float, lease: str | None) -> closing[Transport]:
-        transport = Transport(
-            self._membership.address,
-            self._membership.token,
+        return self._project.connect(
             patience_seconds=patience_seconds,
             reply_bytes=_REPLY_BYTES,
             on_retry=lambda problem: self._post(events.TransferFailed(problem, lease)),
+            sleep=self._sleep,
         )
-        return closing(transport)
+
+    def _sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+        if self._closed:
+            raise _ClosedError
 
     def _keep_trying(self, exchange: _Exchange, lease: str | None) -> None:
         """`lease` is given if the exchange delivers that unit's result or proof."""
         pause_seconds = 1.0
-        with self._connect(math.inf, lease) as transport:
-            while isinstance(outcome := _attempt(exchange, transport), str):
-                self._post(events.TransferFailed(outcome, lease))
-                time.sleep(pause_seconds)
+        with suppress(_ClosedError), self._connect(math.inf, lease) as transport:
+            while isinstance(
+                outcome := _attempt(exchange, transport, lease), events.TransferFailed
+            ):
+                self._post(outcome)
+                self._sleep(pause_seconds)
                 pause_seconds = min(2 * pause_seconds, _MAX_PAUSE_SECONDS)
-        self._post(outcome)
+            self._post(outcome)
 
     def _lease(self, order: orders.RequestLease, transport: Transport) -> events.TransferEvent:
         lease = self._store.lease_to_ask_for()
@@ -137,7 +202,7 @@ class Transfers:
     def _download(self, sha256: str, path: Path, size: int) -> None:
         """Units that need the same file share one download, and all fail if it does."""
         with self._lock:
-            shared = self._downloading.setdefault(path, _Download(self.down))
+            shared = self._downloading.setdefault(path, _Download(self._take_down))
         with shared.lock, self._connect(STALL_SECONDS, None) as transport:
             while not path.exists():
                 if shared.failure:
@@ -157,7 +222,7 @@ class Transfers:
                 receipt = self._send_proof(order, transport)
             else:
                 receipt = send_report(
-                    transport, self._store, order.lease, order.fault, self.up.take
+                    transport, self._store, order.lease, order.fault, self._take_up
                 )
         except RefusedError as refusal:
             if order.lease not in self._settled:
@@ -169,21 +234,31 @@ class Transfers:
     def _send_proof(self, order: orders.SendProof, transport: Transport) -> Receipt:
         path, states = self._store.unit(order.lease).proof, None
         if order.made and path.exists():
-            states = transport.upload(path, {"lease": order.lease}, self.up.take)
+            states = transport.upload(path, {"lease": order.lease}, self._take_up)
         proof = messages.Proof(challenges=[c.id for c in order.challenges], states=states)
         return transport.call("PUT", f"/v1/leases/{order.lease}/proof", Receipt, proof)
 
     def _beat(self, order: orders.SendHeartbeat, transport: Transport) -> events.TransferEvent:
-        reply = transport.call("POST", "/v1/heartbeat", messages.HeartbeatReply, order.beat)
+        report = order.beat.host and order.beat.host.model_copy(update=_about_this_host())
+        beat = order.beat.model_copy(update={"host": report})
+        reply = transport.call("POST", "/v1/heartbeat", messages.HeartbeatReply, beat)
         self._settled = reply.settled
+        due = time.monotonic() >= self.refresh_at and not self._project.abandoned
+        if due and reply.standing.server_version:
+            self.refresh_at = time.monotonic() + _REFRESH_SECONDS
+            try:
+                with self._connect(0, None) as brief:
+                    refresh(self._home, self._project, brief)
+            except (MlcrunchError, OSError) as error:
+                log.warning("The description of %s can't be fetched: %s", transport.url, error)
         return events.HeartbeatAnswered(reply)
 
 
 class _Download:
-    def __init__(self, bandwidth: Bandwidth) -> None:
-        self.lock, self.received, self._bandwidth = threading.Lock(), 0, bandwidth
+    def __init__(self, meter: Meter) -> None:
+        self.lock, self.received, self._meter = threading.Lock(), 0, meter
         self.failure: UnavailableError | None = None
 
     def take(self, count: int) -> None:
         self.received += count
-        self._bandwidth.take(count)
+        self._meter(count)

@@ -1,4 +1,4 @@
-"""A simulated host and server around the daemon's real decisions. It measures no real device."""
+"""A simulated host and servers around the daemon's real decisions. It measures no real device."""
 
 import math
 import random
@@ -9,7 +9,7 @@ from typing import Any
 
 from client.decide import decide, events, orders
 from client.decide.leases import UNIT_SECONDS
-from client.decide.readings import CPU, GpuReading, Readings
+from client.decide.readings import CPU, FIRST, GpuReading, Readings
 from client.decide.state import HostState
 from client.pipeline import protocol
 from client.preferences import Loaded
@@ -76,10 +76,12 @@ class Simulation:
         start_seconds: float = 10.0,
         noise: float = 0.0,
         seed: int = 0,
+        shares: Mapping[str, int] | None = None,
     ) -> None:
         """A card named `cpu` is the CPU.
 
         `noise` is the relative error of one window's throughput, and also the size of its drift.
+        `shares` names the projects, if there is more than one.
         """
         given = {"cpu": {} if CPU in cards else {"max_cores": 0}, **(preferences or {})}
         self.state = HostState(Loaded(parse(Preferences, given)))
@@ -88,6 +90,9 @@ class Simulation:
         self.now, self.wall_offset, self.dice = 0.0, 0.0, random.Random(seed)
         self.workload: Callable[[orders.RequestLease], Workload | None] = lambda _: Workload()
         self.online = True
+        self.down: set[str] = set()  # projects whose servers can't be reached
+        self.blocking: set[str] = set()  # projects whose servers refuse this host
+        self.silent: set[str] = set()  # projects whose servers take requests, and never answer
         self.processes: dict[int, Process] = {}
         self.leases: dict[str, tuple[Grant, Workload]] = {}
         self.done: Counter[str] = Counter()  # steps, by lease
@@ -99,6 +104,8 @@ class Simulation:
         self.orders: Counter[str] = Counter()
         self._events: deque[events.Event] = deque()
         self._unsent: list[orders.TransferOrder] = []
+        for project, share in (shares or {FIRST: 100}).items():
+            decide(self.state, events.ProjectAdded(project, share, project=project), self.now)
 
     def run(self, seconds: float, each_tick: Callable[[], object] = lambda: None) -> None:
         for _ in range(round(seconds / self.tick_seconds)):
@@ -157,23 +164,28 @@ class Simulation:
                     self._obey(order)
 
     def _transfer(self, order: orders.TransferOrder) -> None:
-        if not self.online:
-            self._unsent.append(order)
-            if not self.state.project.trouble:
-                self._events.append(events.TransferFailed("The server can't be reached."))
-        elif isinstance(order, orders.RequestLease):
-            self._events.append(self._lease(order))
-        elif isinstance(order, orders.FetchUnit):
-            self._events.append(events.UnitFetched(order.lease))
-        elif isinstance(order, orders.SendHeartbeat):
-            self._events.append(events.HeartbeatAnswered(self._answer(order.beat.steps_done)))
-        elif isinstance(order, orders.SendProof):
-            for challenge in order.challenges:
-                self.proofs.append((order.lease, challenge.id, order.made))
-                self._open_challenges[order.lease].remove(challenge.id)
-            self._events.append(events.ReportDelivered(order.lease, Receipt(accepted=1, keep=True)))
-        else:
-            self._events.append(events.ReportDelivered(order.lease, self._receive(order)))
+        project, blocked = self.state.projects[order.project], order.project in self.blocking
+        if self.online and not (blocked or order.project in self.down | self.silent):
+            self._events.append(replace(self._exchange(order), project=order.project))
+            return
+        self._unsent.append(order)
+        if not (project.trouble or project.id in self.silent):
+            problem = "The host is blocked." if blocked else "The server can't be reached."
+            self._events.append(events.TransferFailed(problem, None, blocked, project=project.id))
+
+    def _exchange(self, order: orders.TransferOrder) -> events.TransferEvent:
+        if isinstance(order, orders.RequestLease):
+            return self._lease(order)
+        if isinstance(order, orders.FetchUnit):
+            return events.UnitFetched(order.lease)
+        if isinstance(order, orders.SendHeartbeat):
+            return events.HeartbeatAnswered(self._answer(order.project, order.beat.steps_done))
+        if isinstance(order, orders.ReportUnit):
+            return events.ReportDelivered(order.lease, self._receive(order))
+        for challenge in order.challenges:
+            self.proofs.append((order.lease, challenge.id, order.made))
+            self._open_challenges[order.lease].remove(challenge.id)
+        return events.ReportDelivered(order.lease, Receipt(accepted=1, keep=True))
 
     def _receive(self, report: orders.ReportUnit) -> Receipt:
         self.reports.append((report.lease, report.fault))
@@ -186,7 +198,7 @@ class Simulation:
         numbers = self._open_challenges[lease][:1]
         return [Challenge(id=number, run="0" * 16, start=0, end=1) for number in numbers]
 
-    def _answer(self, held: Collection[str]) -> HeartbeatReply:
+    def _answer(self, project: str, held: Collection[str]) -> HeartbeatReply:
         """As on a real server, an audit's later challenges and its end come with a heartbeat."""
         self.settled |= {lease for lease, left in self._open_challenges.items() if not left}
         audited = self._open_challenges.keys() & held
@@ -194,10 +206,10 @@ class Simulation:
             settled=sorted(self.settled.intersection(held)),
             prove={lease: self._next_challenge(lease) for lease in audited},
             next_seconds=120,
-            standing=self.state.project.standing,
+            standing=self.state.projects[project].standing,
         )
 
-    def _lease(self, order: orders.RequestLease) -> events.Event:
+    def _lease(self, order: orders.RequestLease) -> events.TransferEvent:
         if (workload := self.workload(order)) is None:
             return events.LeaseDenied(Denial(retry_seconds=2))
         step_flop, asked = int(STEP_FLOP * workload.cost), order.request

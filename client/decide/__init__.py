@@ -25,6 +25,7 @@ def decide(state: HostState, event: events.Event, now: float) -> list[Order]:
     if not isinstance(event, events.HostRead):
         state.recent_events.append((now, event))
     given = _record(state, event, now)
+    given += projects.release_removed(state)
     if state.readings is None:
         return given
     rules.apply(state, state.readings, now)
@@ -34,9 +35,9 @@ def decide(state: HostState, event: events.Event, now: float) -> list[Order]:
     given += pipelines.supervise(state, now)
     if not state.stopping:
         given += planner.place(state, now)
-        given += leases.evict_datasets(state)
+        given += leases.evict_datasets(state, now)
         given += leases.request_work(state, now)
-        given += projects.heartbeat(state, now)
+        given += projects.heartbeats(state, now)
     elif not state.pipelines:
         given += [orders.SaveLearned(), orders.Exit(state.failure)]
     given += pipelines.set_duties(state, now)
@@ -48,6 +49,9 @@ def _record(state: HostState, event: events.Event, now: float) -> list[Order]:
     """Pass the event to the module that it concerns. Returns the orders that follow directly."""
     if isinstance(event, events.HostEvent):
         return host.on_event(state, event, now)
+    if isinstance(event, events.ProjectEvent):
+        projects.on_event(state, event)
+        return []
     match event:
         case events.PipelineMessage():
             return pipelines.on_message(state, event, now)
@@ -57,29 +61,33 @@ def _record(state: HostState, event: events.Event, now: float) -> list[Order]:
             return pipelines.kill_under_mps(state, state.devices[event.device], now)
         case events.UnitFound():
             return leases.on_found(state, event, now)
-        case events.TransferFailed():
-            state.project.troubles[event.lease] = event.problem
-            return []
         case _:
-            state.project.on_transfer_ended(event)
             return leases.on_transfer(state, event, now)
 
 
 def _stop_if_job_is_over(state: HostState) -> None:
-    """A job ends when the server has no more work, or when no device will ever be able to train.
+    """A job ends when no project has more work, or when no device will ever be able to train.
 
     A device that is only on hold will train again, so it keeps the job waiting.
     """
-    devices, project = state.devices.values(), state.project
+    devices = state.devices.values()
     hopeless = (
         (device.ceiling.count == 0 and not (device.hold or device.setback or state.pipelines))
         or max(device.faults, device.setbacks) >= _FAULTS_TO_GIVE_UP
         for device in devices
     )
     waking = not rules.cards_may_rest(state)
-    no_more = state.finishing or (project.denial and not project.denial.soon)
     if all(hopeless) and not (state.readings and state.readings.cards_resting and waking):
         reasons = "; ".join(f"{d.name}: {d.last_fault or d.ceiling.why}" for d in devices)
         state.stopping, state.failure = True, f"No device can train. {reasons}"
-    elif state.until_idle and no_more and not (state.units or project.request):
+    elif state.until_idle and not state.units and _has_no_more_work(state):
         state.stopping = True
+
+
+def _has_no_more_work(state: HostState) -> bool:
+    """A project that is down is waited for only if all of them are."""
+    reachable = [project for project in state.projects.values() if not project.down]
+    return bool(reachable) and all(
+        not own.request and (state.finishing or own.closed or (own.denial and not own.denial.soon))
+        for own in reachable
+    )

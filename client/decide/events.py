@@ -1,12 +1,12 @@
 """The events that the daemon's decisions respond to."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from client.decide.orders import Part
+from client.decide.orders import OfProject, Part
 from client.decide.readings import Readings
 from client.pipeline.protocol import Message
 from client.preferences import Loaded
-from workunits.wire.messages import Denial, Fault, Grant, HeartbeatReply, Receipt
+from workunits.wire.messages import Denial, Fault, Grant, HeartbeatReply, Receipt, Standing
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,23 @@ class StopRequested:
 
 
 @dataclass(frozen=True)
-class UnitFound:
-    """The daemon has found this unit on its disk as it starts."""
+class ProjectAdded(OfProject):
+    """The host works for this project from now on. If it did already, the name or share is new."""
+
+    name: str
+    share: int
+    standing: Standing = field(default_factory=Standing)  # as it last was
+    abandoned: bool = False  # It is an earlier host's membership, whose units must be handed back.
+
+
+@dataclass(frozen=True)
+class ProjectRemoved(OfProject):
+    """Its transfers have been ended. Its units stay on the disk."""
+
+
+@dataclass(frozen=True)
+class UnitFound(OfProject):
+    """The daemon has found this unit on its disk, as it takes up the unit's project."""
 
     lease: str
     grant: Grant
@@ -38,29 +53,29 @@ class UnitFound:
 
 
 @dataclass(frozen=True)
-class LeaseGranted:
+class LeaseGranted(OfProject):
     lease: str
     grant: Grant
 
 
 @dataclass(frozen=True)
-class LeaseDenied:
+class LeaseDenied(OfProject):
     denial: Denial
 
 
 @dataclass(frozen=True)
-class UnitFetched:
+class UnitFetched(OfProject):
     lease: str
 
 
 @dataclass(frozen=True)
-class FetchFailed:
+class FetchFailed(OfProject):
     lease: str
     fault: Fault
 
 
 @dataclass(frozen=True)
-class ReportDelivered:
+class ReportDelivered(OfProject):
     """The server has acknowledged a report or a proof."""
 
     lease: str
@@ -68,16 +83,17 @@ class ReportDelivered:
 
 
 @dataclass(frozen=True)
-class HeartbeatAnswered:
+class HeartbeatAnswered(OfProject):
     reply: HeartbeatReply
 
 
 @dataclass(frozen=True)
-class TransferFailed:
+class TransferFailed(OfProject):
     """An exchange with the server has failed, and will be tried again."""
 
     problem: str
     lease: str | None = None  # if it was to deliver that unit's result or proof
+    rejected: bool = False  # The server has blocked this host, or doesn't know it.
 
 
 @dataclass(frozen=True)
@@ -110,4 +126,5 @@ TransferEvent = (
 )
 HostEvent = HostRead | PreferencesRead | StopRequested | MpsFailed
 PipelineEvent = PipelineMessage | PipelineExited | KilledUnsafely
-Event = HostEvent | UnitFound | TransferEvent | TransferFailed | PipelineEvent
+ProjectEvent = ProjectAdded | ProjectRemoved | TransferFailed
+Event = HostEvent | ProjectEvent | UnitFound | TransferEvent | PipelineEvent

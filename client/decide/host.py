@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, assert_never
 
-from client.decide import events, orders
+from client.decide import events, orders, shares
 from client.decide.learned import Family, Learned
 from client.decide.orders import Order
 from client.decide.readings import CPU, GpuReading, Readings
@@ -69,7 +69,6 @@ class Device:
     most_parts: int = 0  # of split networks, that it has been seen to train at once
     faults: int = 0  # how many units in a row have ended in a fault of the host's
     last_fault: str | None = None
-    ask_at: float = 0.0  # when it may next ask for work
 
     @property
     def gpu(self) -> bool:
@@ -165,6 +164,7 @@ def _on_readings(state: HostState, readings: Readings, now: float) -> list[Order
     # On some systems the monotonic clock stops during a sleep, and only the wall clock jumps.
     if before and max(gap, abs(readings.wall_time - before.wall_time - gap)) > _SLEEP_SECONDS:
         return _on_waking(state, now)
+    shares.charge(state, gap if before else 0.0)
     return []
 
 
@@ -201,7 +201,7 @@ def _configure(state: HostState, device: Device) -> None:
     """The server's factor applies only where the file gives none, so it can loosen no limit."""
     if device.reading is not None:
         own = state.preferences.gpu.for_card(device.id, device.reading.index)
-        factor = state.project.standing.utilization_factor
+        factor = state.server_factor
         if factor is not None and "utilization_factor" not in own.model_fields_set:
             own = own.model_copy(update={"utilization_factor": factor})
         device.settings = own

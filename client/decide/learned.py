@@ -64,6 +64,7 @@ class Learned:
     stack_width: int = 4
     ram_bytes: int = 0  # of the host's memory, that one pipeline takes
     too_large_bytes: int | None = None  # the server's estimate for a run that didn't fit alone
+    owed_seconds: dict[str, float] = field(default_factory=dict)  # by project; see `shares`
 
     def add_family(self, grant: Grant, *, gpu: bool, in_use: str | None) -> Family:
         """Returns this work's family. A new one starts at the count of the most similar known one.

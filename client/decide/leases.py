@@ -2,16 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, assert_never
 
-from client.decide import events, orders, splitting
+from client.decide import events, orders, shares, splitting
 from client.decide.orders import Order, Part
-from client.decide.projects import OpenRequest
-from client.decide.readings import CPU, Readings
-from workunits.wire.messages import Challenge, Denial, Fault, Grant, HeartbeatReply, LeaseRequest
+from client.decide.projects import OpenRequest, Project
+from client.decide.readings import CPU, FIRST, Readings
+from workunits.wire.messages import (
+    Challenge,
+    Denial,
+    Fault,
+    Grant,
+    HeartbeatReply,
+    LeaseRequest,
+    Outcome,
+)
 
 if TYPE_CHECKING:
     from client.decide.host import Device
@@ -25,6 +34,7 @@ AHEAD_SECONDS = 15.0
 _IDLE_ASK_SECONDS = 10.0  # the longest that an idle host waits, unless the server says longer
 _FAULT_PAUSE_SECONDS = 2.0  # doubled for each fault in a row
 _MAX_FAULT_PAUSE_SECONDS = 3600.0
+_SOON_DENIALS = 60  # in a row, after which a promise of work no longer keeps a share of 0 waiting
 _MOST_DATASETS_LISTED = 20  # in a request
 _UNLIMITED_BYTES = 2**62
 
@@ -43,7 +53,9 @@ class HeldUnit:
     grant: Grant
     device: str  # the one that it was requested for, or last trained on
     deadline: float
+    project: str = FIRST
     stage: UnitStage = UnitStage.FETCHING
+    seconds: float = 0.0  # for which it has trained
     steps_done: int = 0
     begun: bool = False
     furthest_steps: int = 0  # A crash can set `steps_done` back, but not this.
@@ -54,6 +66,18 @@ class HeldUnit:
     answered: set[int] = field(default_factory=set)  # challenges, by their ids
     parts: tuple[Part, ...] = ()  # if it was last trained split over cards
     alone: bool = False  # It is split, and has run out of memory beside other units.
+    reported: bool = False
+    fault: Fault | None = None  # with which it was reported
+    outcome: Outcome | None = None
+
+    @property
+    def dataset(self) -> tuple[str, str]:
+        """Projects share no dataset, or one could have a host train on another's private data."""
+        return self.project, self.grant.dataset
+
+    @property
+    def fetching(self) -> bool:
+        return self.stage == UnitStage.FETCHING
 
     @property
     def devices(self) -> tuple[str, ...]:
@@ -78,7 +102,7 @@ def make_ready(state: HostState, unit: HeldUnit) -> list[Order]:
 
 def fetch_again(unit: HeldUnit) -> list[Order]:
     unit.stage = UnitStage.FETCHING
-    return [orders.FetchUnit(unit.lease, unit.grant)]
+    return [orders.FetchUnit(unit.lease, unit.grant, project=unit.project)]
 
 
 def report(unit: HeldUnit, fault: Fault | None = None) -> list[Order]:
@@ -86,8 +110,9 @@ def report(unit: HeldUnit, fault: Fault | None = None) -> list[Order]:
     unit.stage, challenges, unit.challenges = UnitStage.REPORTING, unit.challenges, ()
     if challenges:
         unit.answered.update(challenge.id for challenge in challenges)
-        return [orders.SendProof(unit.lease, challenges, made=fault is None)]
-    return [orders.ReportUnit(unit.lease, fault)]
+        return [orders.SendProof(unit.lease, challenges, fault is None, project=unit.project)]
+    unit.reported, unit.fault = True, fault
+    return [orders.ReportUnit(unit.lease, fault, project=unit.project)]
 
 
 def fail(state: HostState, unit: HeldUnit, fault: Fault, now: float) -> list[Order]:
@@ -96,7 +121,8 @@ def fail(state: HostState, unit: HeldUnit, fault: Fault, now: float) -> list[Ord
     if device is not None and fault.owner == "host" and not unit.challenges:
         device.faults, device.last_fault = device.faults + 1, fault.message
         pause = _FAULT_PAUSE_SECONDS * 2 ** min(device.faults - 1, 20)
-        device.ask_at = now + min(pause, _MAX_FAULT_PAUSE_SECONDS)
+        (project := state.projects[unit.project]).last_fault = fault.message
+        project.delay(device.id, now + min(pause, _MAX_FAULT_PAUSE_SECONDS))
     return report(unit, fault)
 
 
@@ -108,11 +134,13 @@ def _keep_for_audit(unit: HeldUnit, challenges: Sequence[Challenge]) -> None:
 
 def _drop(state: HostState, unit: HeldUnit) -> list[Order]:
     del state.units[unit.lease]
-    return [orders.DropUnit(unit.lease)]
+    name = device.name if (device := state.devices.get(unit.device)) else unit.device
+    ending = unit.seconds, unit.reported, unit.fault, unit.outcome
+    return [orders.DropUnit(unit.lease, unit.grant, name, *ending, project=unit.project)]
 
 
 def _end_lease(state: HostState, unit: HeldUnit, now: float) -> list[Order]:
-    state.project.on_unit_ended(now)
+    state.projects[unit.project].on_unit_ended(now)
     return _drop(state, unit)
 
 
@@ -121,62 +149,81 @@ def _end_lease(state: HostState, unit: HeldUnit, now: float) -> list[Order]:
 
 def on_found(state: HostState, event: events.UnitFound, now: float) -> list[Order]:
     unit = HeldUnit(
-        event.lease, event.grant, event.device, deadline=now, begun=event.begun, parts=event.parts
+        event.lease,
+        event.grant,
+        event.device,
+        now,
+        event.project,
+        begun=event.begun,
+        parts=event.parts,
     )
     state.units[event.lease] = unit
+    if state.projects[event.project].abandoned and not event.ended:
+        return report(unit, Fault.of("volunteer", "The host's machine was replaced or renamed."))
     return report(unit) if event.ended else fetch_again(unit)
 
 
 def on_transfer(state: HostState, event: events.TransferEvent, now: float) -> list[Order]:
+    (project := state.projects[event.project]).on_transfer_ended(event)
     match event:
         case events.LeaseGranted():
-            return _on_granted(state, event, now)
+            return _on_granted(state, project, event, now)
         case events.LeaseDenied():
-            _on_denied(state, event.denial, now)
+            _on_denied(state, project, event.denial, now)
         case events.UnitFetched():
             return make_ready(state, state.units[event.lease])
         case events.FetchFailed():
             return fail(state, state.units[event.lease], event.fault, now)
         case events.ReportDelivered():
             unit = state.units[event.lease]
+            unit.outcome = event.receipt.outcome
             if not event.receipt.keep:
                 return _end_lease(state, unit, now)
             _keep_for_audit(unit, event.receipt.prove)
         case events.HeartbeatAnswered():
-            return _on_heartbeat_answered(state, event.reply, now)
+            return _on_heartbeat_answered(state, project, event.reply, now)
         case _:
             assert_never(event)
     return []
 
 
-def _on_granted(state: HostState, event: events.LeaseGranted, now: float) -> list[Order]:
-    project, lease, grant = state.project, event.lease, event.grant
-    asked = project.request or OpenRequest(CPU, 0)
+def _on_granted(
+    state: HostState, project: Project, event: events.LeaseGranted, now: float
+) -> list[Order]:
+    lease, grant, asked = event.lease, event.grant, project.request or OpenRequest(CPU, 0)
     project.request, project.denial, project.denials = None, None, 0
-    cached = state.readings is not None and grant.dataset in state.readings.datasets
-    cached = cached or any(unit.grant.dataset == grant.dataset for unit in state.units.values())
-    unit = state.units[lease] = HeldUnit(lease, grant, asked.device, now + grant.deadline_seconds)
-    if grant.own_bytes + (0 if cached else grant.dataset_bytes) > asked.disk_bytes:
+    unit, room = (
+        HeldUnit(lease, grant, asked.device, now + grant.deadline_seconds, project.id),
+        asked.disk_bytes,
+    )
+    cached = any(other.dataset == unit.dataset for other in state.units.values())
+    if state.readings is not None:
+        cached = cached or unit.dataset in state.readings.datasets
+        if asked.overtaken:  # Another project has been offered the same room since.
+            room = min(room, _disk_room(state, state.readings))
+    state.units[lease] = unit
+    if grant.own_bytes + (0 if cached else grant.dataset_bytes) > room:
         fault = Fault.of("host", "The unit needs more disk than the preferences allow.")
         return fail(state, unit, fault, now)
-    return [orders.FetchUnit(lease, grant)]
+    return fetch_again(unit)
 
 
-def _on_denied(state: HostState, denial: Denial, now: float) -> None:
-    project = state.project
+def _on_denied(state: HostState, project: Project, denial: Denial, now: float) -> None:
     project.denials += 1
     pause = 1.0 if state.on_demand or denial.soon else min(project.denials, _IDLE_ASK_SECONDS)
     if project.request is not None:
-        device = state.devices[project.request.device]
-        device.ask_at = max(device.ask_at, now + max(pause, denial.retry_seconds))
+        project.delay(project.request.device, now + max(pause, denial.retry_seconds))
     project.request, project.denial = None, denial
 
 
-def _on_heartbeat_answered(state: HostState, reply: HeartbeatReply, now: float) -> list[Order]:
-    state.project.on_heartbeat_answered(reply, now)
+def _on_heartbeat_answered(
+    state: HostState, project: Project, reply: HeartbeatReply, now: float
+) -> list[Order]:
+    project.on_heartbeat_answered(reply, now)
     given = []
-    for unit in list(state.units.values()):
+    for unit in state.units_of(project):
         unit.settled |= unit.lease in reply.settled
+        unit.outcome = reply.outcomes.get(unit.lease, unit.outcome)
         # If a pipeline or a transfer is using a settled unit, it is dropped when that is done.
         if unit.settled and unit.stage in (UnitStage.READY, UnitStage.KEPT):
             given += _end_lease(state, unit, now)
@@ -188,31 +235,67 @@ def _on_heartbeat_answered(state: HostState, reply: HeartbeatReply, now: float) 
 # Asking for work
 
 
-def uploads_lag(state: HostState) -> bool:
-    reporting = sum(unit.stage == UnitStage.REPORTING for unit in state.units.values())
-    return reporting > 1 and reporting > state.total_count
-
-
 def request_work(state: HostState, now: float) -> Iterator[Order]:
-    if state.project.request or state.readings is None or state.finishing or uploads_lag(state):
+    """One request is open at a time, apart from those to servers that are down or slow."""
+    projects = state.projects.values()
+    if state.readings is None or state.finishing or any(p.is_answering(now) for p in projects):
         return
     for device in state.devices.values():
-        if now >= device.ask_at and device.count and (seconds := _wanted_seconds(state, device)):
-            request = _request(state, state.readings, device, seconds)
-            state.project.request = OpenRequest(device.id, request.disk_bytes)
-            yield orders.RequestLease(device.id, request)
+        if device.count and (chosen := _choose_project(state, device, now)):
+            project, seconds = chosen
+            request = _request(state, state.readings, project, device, seconds)
+            for earlier in filter(None, (other.request for other in projects)):
+                earlier.overtaken = True
+            project.request = OpenRequest(device.id, request.disk_bytes, now)
+            yield orders.RequestLease(device.id, request, project=project.id)
             return
 
 
-def _wanted_seconds(state: HostState, device: Device) -> float:
-    """How much work to ask for: first a unit for each pipeline, and then `buffer_minutes`."""
-    held = sum(device.id in unit.devices and unit.to_train for unit in state.units.values())
-    spare = held - sum(map(_nearly_done, state.working_on(device))) - device.count
+def _choose_project(state: HostState, device: Device, now: float) -> tuple[Project, float] | None:
+    """The project that this device should ask, and for how many seconds of work."""
+    ending = {p.unit.lease for p in state.working_on(device) if p.unit and _nearly_done(p)}
+    held = [
+        unit
+        for unit in state.units.values()
+        if device.id in unit.devices and unit.to_train and unit.lease not in ending
+    ]
+    booked = Counter(unit.project for unit in held)
+    each_seconds = UNIT_SECONDS / device.count
+    for project in shares.in_order(state, device, {p: n * each_seconds for p, n in booked.items()}):
+        if project.closed or project.request or state.uploads_lag(project):
+            continue
+        usable = sum(unit.project == project.id or not _is_stuck(state, unit) for unit in held)
+        seconds = _wanted_seconds(state, project, device, usable - device.count)
+        if seconds and now >= project.ask_at.get(device.id, now):
+            return project, seconds
+    return None
+
+
+def _is_stuck(state: HostState, unit: HeldUnit) -> bool:
+    project = state.projects[unit.project]
+    return project.halted or (project.down and unit.fetching)
+
+
+def _wanted_seconds(state: HostState, project: Project, device: Device, spare: int) -> float:
+    """How much work to ask for: first a unit for each pipeline, and then `buffer_minutes`.
+
+    A project with a share of 0 fills only a pipeline that would otherwise be idle.
+    """
+    if not project.share:
+        expected = any(_expects_work(state, other) for other in state.projects.values())
+        return UNIT_SECONDS if spare < 0 and not expected else 0.0
     if spare < 0:
         return UNIT_SECONDS
     buffer_seconds = 0.0 if state.on_demand else 60 * state.preferences.buffer_minutes
     seconds = min(UNIT_SECONDS, buffer_seconds)
     return seconds if seconds and (spare + 1) * seconds <= buffer_seconds * device.count else 0.0
+
+
+def _expects_work(state: HostState, project: Project) -> bool:
+    if not project.share or project.closed or project.trouble:
+        return False
+    promised = project.denial is not None and project.denial.soon
+    return state.uploads_lag(project) or (promised and project.denials < _SOON_DENIALS)
 
 
 def seconds_left(pipeline: Pipeline) -> float | None:
@@ -224,17 +307,32 @@ def seconds_left(pipeline: Pipeline) -> float | None:
     return max(0.0, left)
 
 
+def progress(unit: HeldUnit, pipeline: Pipeline | None) -> float:
+    """From 0 to 1. A unit ends when its steps are done or its time is up, whichever is first."""
+    if not unit.to_train:
+        return 1.0
+    seconds = pipeline.unit_seconds if pipeline else 0.0
+    return min(
+        1.0, max(unit.steps_done / unit.grant.steps, seconds / UNIT_SECONDS if seconds else 0)
+    )
+
+
 def _nearly_done(pipeline: Pipeline) -> bool:
     left, unit = seconds_left(pipeline), pipeline.unit
     return left is not None and left < AHEAD_SECONDS and unit is not None and unit.to_train
 
 
-def _request(state: HostState, readings: Readings, device: Device, seconds: float) -> LeaseRequest:
-    learned, held = device.learned, {unit.grant.dataset for unit in state.units.values()}
-    # This is the room that there would be if every dataset that no unit needs were evicted.
-    room = max(0, _disk_limit(state, readings) - _held_bytes(state))
+def _request(
+    state: HostState, readings: Readings, project: Project, device: Device, seconds: float
+) -> LeaseRequest:
+    learned, held = device.learned, {unit.grant.dataset for unit in state.units_of(project)}
+    room = _disk_room(state, readings)
     # The server doesn't charge for a dataset that is listed, so room is kept for the largest.
-    cached = [name for name, size in readings.datasets.items() if size < room / 2]
+    cached = {
+        name: size
+        for (owner, name), size in readings.datasets.items()
+        if owner == project.id and size < room / 2
+    }
     return LeaseRequest(
         features=sorted(device.limits.features),
         seconds=seconds,
@@ -244,7 +342,7 @@ def _request(state: HostState, readings: Readings, device: Device, seconds: floa
         preferred_shape=device.tuned_for and device.tuned_for.shape,
         mixed_families=list(device.mixed_families),
         memory_bytes=device.most_run_bytes,
-        disk_bytes=room - max((readings.datasets[n] for n in cached if n not in held), default=0),
+        disk_bytes=room - max((cached[n] for n in cached if n not in held), default=0),
         datasets=list(dict.fromkeys([*held, *reversed(cached)]))[:_MOST_DATASETS_LISTED],
         **_stated_limits(device),
         **_offer_of_cards(state, device),
@@ -285,17 +383,23 @@ def _offer_of_cards(state: HostState, asking: Device) -> dict[str, Any]:
 # The disk
 
 
-def evict_datasets(state: HostState) -> Iterator[Order]:
+def evict_datasets(state: HostState, now: float) -> Iterator[Order]:
     """Remove unused datasets, the least recently used first, until the rest is within the limit."""
-    if (readings := state.readings) is None or not readings.datasets or state.project.request:
+    if (readings := state.readings) is None or not readings.datasets:
         return
-    needed = {unit.grant.dataset for unit in state.units.values()}
-    unused = {name: size for name, size in readings.datasets.items() if name not in needed}
+    needed = {unit.dataset for unit in state.units.values()}
+    unused = {key: size for key, size in readings.datasets.items() if key not in needed}
     excess = sum(unused.values()) + _held_bytes(state) - _disk_limit(state, readings)
-    for name, size in unused.items():
-        if excess > 0:
+    for (owner, name), size in unused.items():
+        # A server that is answering a request counts on the datasets that the request listed.
+        if excess > 0 and (project := state.projects.get(owner)) and not project.is_answering(now):
             excess -= size
-            yield orders.EvictDataset(name)
+            yield orders.EvictDataset(name, project=owner)
+
+
+def _disk_room(state: HostState, readings: Readings) -> int:
+    """The room that there would be if every dataset that no unit needs were evicted."""
+    return max(0, _disk_limit(state, readings) - _held_bytes(state))
 
 
 def _disk_limit(state: HostState, readings: Readings) -> int:
@@ -309,6 +413,5 @@ def _disk_limit(state: HostState, readings: Readings) -> int:
 
 
 def _held_bytes(state: HostState) -> int:
-    grants = [unit.grant for unit in state.units.values()]
-    datasets = {grant.dataset: grant.dataset_bytes for grant in grants}
-    return sum(datasets.values()) + sum(grant.own_bytes for grant in grants)
+    datasets = {unit.dataset: unit.grant.dataset_bytes for unit in state.units.values()}
+    return sum(datasets.values()) + sum(unit.grant.own_bytes for unit in state.units.values())

@@ -1,9 +1,16 @@
 """The orders that the daemon's decisions give. `client.daemon` carries them out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from client.decide.readings import GpuReading
-from workunits.wire.messages import Challenge, Fault, Grant, Heartbeat, LeaseRequest
+from client.decide.readings import FIRST, GpuReading
+from workunits.wire.messages import Challenge, Fault, Grant, Heartbeat, LeaseRequest, Outcome
+
+
+@dataclass(frozen=True)
+class OfProject:
+    """An order or an event that concerns one project."""
+
+    project: str = field(default=FIRST, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -16,32 +23,32 @@ class Part:
 
 
 @dataclass(frozen=True)
-class RequestLease:
+class RequestLease(OfProject):
     device: str
     request: LeaseRequest
 
 
 @dataclass(frozen=True)
-class FetchUnit:
+class FetchUnit(OfProject):
     lease: str
     grant: Grant
 
 
 @dataclass(frozen=True)
-class ReportUnit:
+class ReportUnit(OfProject):
     lease: str
     fault: Fault | None = None
 
 
 @dataclass(frozen=True)
-class SendProof:
+class SendProof(OfProject):
     lease: str
     challenges: tuple[Challenge, ...]
     made: bool  # False if the proof could not be made
 
 
 @dataclass(frozen=True)
-class SendHeartbeat:
+class SendHeartbeat(OfProject):
     beat: Heartbeat
 
 
@@ -53,7 +60,7 @@ class StartPipeline:
 
 
 @dataclass(frozen=True)
-class TrainUnit:
+class TrainUnit(OfProject):
     """Train the unit, or prove it if there are challenges."""
 
     pipeline: int
@@ -89,12 +96,25 @@ class SetDuty:
 
 
 @dataclass(frozen=True)
-class DropUnit:
+class DropUnit(OfProject):
+    """Remove a unit's files. The other fields are for the host's history."""
+
     lease: str
+    grant: Grant
+    device_name: str
+    seconds: float  # of training, since the daemon started
+    reported: bool  # False if the server withdrew the unit first
+    fault: Fault | None
+    outcome: Outcome | None  # None if the server doesn't say
 
 
 @dataclass(frozen=True)
-class EvictDataset:
+class ReleaseProject(OfProject):
+    """No pipeline is using the files of a project that has been removed."""
+
+
+@dataclass(frozen=True)
+class EvictDataset(OfProject):
     sha256: str
 
 
@@ -115,5 +135,5 @@ class Exit:
 
 TransferOrder = RequestLease | FetchUnit | ReportUnit | SendProof | SendHeartbeat
 PipelineOrder = StartPipeline | TrainUnit | ParkPipeline | StopPipeline | KillPipeline | SetDuty
-StoreOrder = DropUnit | EvictDataset | SaveLearned
+StoreOrder = DropUnit | ReleaseProject | EvictDataset | SaveLearned
 Order = TransferOrder | PipelineOrder | StoreOrder | ProbeGpus | Exit

@@ -74,6 +74,7 @@ class Pipeline:
     duty: float = 1.0  # the share of each second in which it may run. At 0 it is suspended.
     opened: bool = False  # It has opened its device.
     saving: bool = False  # It has said that it is writing its checkpoint.
+    in_trial: bool = False  # It is waiting for an engine's trial, or making a proof.
     warm: bool = False  # It has taken steps since it was last without a unit.
     unit_seconds: float = 0.0  # spent on its present unit
     progress_seconds: float = 0.0  # between its last two messages of progress
@@ -183,6 +184,7 @@ def kill_under_mps(state: HostState, device: Device, now: float) -> list[Order]:
 def on_message(state: HostState, event: events.PipelineMessage, now: float) -> list[Order]:
     pipeline, message = state.pipelines[event.pipeline], event.message
     device, unit, pipeline.heard_at = state.devices[pipeline.devices[0]], pipeline.unit, now
+    pipeline.in_trial = isinstance(message, protocol.Busy)
     match message:
         case protocol.DeviceUnusable():
             _on_unusable(state, pipeline, message, now)
@@ -254,6 +256,7 @@ def _on_progress(pipeline: Pipeline, unit: HeldUnit, progress: protocol.Progress
     before = pipeline.steps_per_second or rate
     pipeline.steps_per_second = before + weight * (rate - before)
     pipeline.unit_seconds += progress.seconds
+    unit.seconds += progress.seconds
     pipeline.warm, pipeline.engine = True, progress.engine
     pipeline.progress_seconds = progress.seconds
     pipeline.ram_bytes = progress.ram_bytes
@@ -334,6 +337,7 @@ def _on_ended(
             latest = (*others, *[unit.grant.family] * ended.mixes_shapes)
             device.mixed_families = latest[-MOST_MIXED_FAMILIES:]
         device.faults, device.last_fault = 0, None
+        state.projects[unit.project].last_fault = None
         return leases.report(unit)
     if fault.owner != "host":
         return leases.fail(state, unit, fault, now)
@@ -409,7 +413,7 @@ def _kill_overdue(state: HostState, device: Device, now: float) -> Iterator[Orde
 def _park_surplus(state: HostState, device: Device, now: float) -> Iterator[Order]:
     """Park the pipelines beyond the device's count, and those whose units are not wanted."""
     working = state.working_on(device)
-    wanted = [p.id for p in working if p.unit and not p.unit.settled][: device.count]
+    wanted = [p.id for p in working if p.unit and state.may_train(p.unit)][: device.count]
     yield from (park(state, pipeline, now) for pipeline in working if pipeline.id not in wanted)
 
 

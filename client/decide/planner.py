@@ -153,7 +153,7 @@ def place(state: HostState, now: float) -> Iterator[Order]:
     counts = {device.id: device.count for device in state.devices.values()}
     for unit in ready:
         yield from _hand_back_if_stranded(state, unit, counts, now)
-    ready = [unit for unit in ready if unit.stage == UnitStage.READY]
+    ready = [unit for unit in ready if unit.stage == UnitStage.READY and state.may_train(unit)]
     rooms = {device.id: _room(state, device) for device in state.devices.values()}
     if not any(room.pipelines for room in rooms.values()):
         return
@@ -227,8 +227,9 @@ def _hand_back_if_stranded(
     state: HostState, unit: HeldUnit, counts: dict[str, int], now: float
 ) -> Iterator[Order]:
     """A unit is kept while the server is unreachable, and while the server awaits its proof."""
-    kept = state.project.trouble or unit.challenges
-    if kept or _devices_for(state, unit, counts) or _split_if_empty(state, unit, counts):
+    kept = state.projects[unit.project].trouble or unit.challenges
+    fits = _devices_for(state, unit, counts) or _split_if_empty(state, unit, counts)
+    if kept or (fits and state.may_train(unit)):
         unit.stranded_since = None
     elif unit.stranded_since is None:
         unit.stranded_since = now
@@ -338,7 +339,14 @@ def _start(state: HostState, unit: HeldUnit, way: Way, now: float) -> Iterator[O
     )
     throttled = any(device.duty < 1 for device in devices)
     yield orders.TrainUnit(
-        pipeline.id, unit.lease, unit.grant, tuple(limits), width, unit.challenges, throttled
+        pipeline.id,
+        unit.lease,
+        unit.grant,
+        tuple(limits),
+        width,
+        unit.challenges,
+        throttled,
+        project=unit.project,
     )
 
 

@@ -1,4 +1,4 @@
-"""What the daemon knows of a project's server, and the heartbeats that it sends there."""
+"""The projects that the host works for: what is known of each, and the heartbeats sent there."""
 
 from __future__ import annotations
 
@@ -6,30 +6,51 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from client.decide import events, orders
+from client.decide import events, orders, reasons
 from client.decide.orders import Order
-from workunits.wire.messages import Denial, DeviceReport, Heartbeat, HeartbeatReply, Standing
+from workunits.wire.messages import (
+    Denial,
+    DeviceReport,
+    Heartbeat,
+    HeartbeatReply,
+    HostReport,
+    Standing,
+)
 
 if TYPE_CHECKING:
     from client.decide.host import Device
     from client.decide.state import HostState
 
 _IDLE_HEARTBEAT_SECONDS = 60.0  # between heartbeats while the host holds no unit
+_PATIENCE_SECONDS = 10.0  # for an answer to a request for work, before other projects are asked
 
 
-@dataclass(frozen=True)
+@dataclass
 class OpenRequest:
     """A request for work that the server has not answered yet."""
 
     device: str
     disk_bytes: int  # that the request offered
+    sent_at: float = 0.0
+    overtaken: bool = False  # by a later request to another project
 
 
 @dataclass
 class Project:
+    id: str
+    name: str
+    share: int
+    abandoned: bool = False  # as in `ProjectAdded`
+    suspended: bool = False  # by the volunteer
+    no_more_work: bool = False  # the same
+    rejection: str | None = None  # why the server doesn't accept this host
+    removed: bool = False  # It is forgotten once no pipeline has any of its units.
+
     request: OpenRequest | None = None
+    ask_at: dict[str, float] = field(default_factory=dict)  # when each device may next ask for work
     denial: Denial | None = None  # the server's last answer, if it had no work
     denials: int = 0  # in a row
+    last_fault: str | None = None  # the host's own, if its last unit ended in one
     # Why transfers are failing. A delivery's trouble is under its lease, and any other under None.
     troubles: dict[str | None, str] = field(default_factory=dict)
     standing: Standing = field(default_factory=Standing)
@@ -38,6 +59,29 @@ class Project:
     heartbeat_at: float = 0.0  # when the next one is due
     idle_heartbeat_at: float = 0.0  # the same, if the host then holds no unit
     reported_devices: list[DeviceReport] | None = None
+    reported_host: HostReport | None = None
+
+    @property
+    def halted(self) -> bool:
+        """Whether none of its units may train."""
+        return self.suspended or self.removed or self.rejection is not None
+
+    @property
+    def closed(self) -> bool:
+        """Whether it may not be asked for work."""
+        return self.halted or self.no_more_work or self.abandoned
+
+    @property
+    def down(self) -> bool:
+        return None in self.troubles
+
+    def is_answering(self, now: float) -> bool:
+        """Whether a request for work is open, and other projects should wait for its answer."""
+        fresh = self.request is not None and now - self.request.sent_at < _PATIENCE_SECONDS
+        return fresh and not (self.down or self.removed)
+
+    def delay(self, device: str, until: float) -> None:
+        self.ask_at[device] = max(until, self.ask_at.get(device, until))
 
     @property
     def trouble(self) -> str | None:
@@ -48,6 +92,7 @@ class Project:
     def on_transfer_ended(self, event: events.TransferEvent) -> None:
         """A proxy may pass heartbeats and still refuse uploads, so only a delivery clears those."""
         self.troubles.pop(None, None)
+        self.rejection = None
         if isinstance(event, events.ReportDelivered):
             self.troubles.pop(event.lease, None)
 
@@ -61,26 +106,56 @@ class Project:
         self.denial, self.idle_heartbeat_at = None, min(self.idle_heartbeat_at, now)
 
 
-def heartbeat(state: HostState, now: float) -> Iterator[Order]:
-    project = state.project
-    due = now >= project.heartbeat_at and (state.units or now >= project.idle_heartbeat_at)
-    if due and not project.awaiting_heartbeat:
+def on_event(state: HostState, event: events.ProjectEvent) -> None:
+    if isinstance(event, events.ProjectAdded):
+        new = Project(event.project, "", 0, event.abandoned, standing=event.standing)
+        project = state.projects.setdefault(event.project, new)
+        project.name, project.share = event.name, 0 if event.abandoned else event.share
+    elif isinstance(event, events.ProjectRemoved):
+        state.projects[event.project].removed = True
+    else:
+        project = state.projects[event.project]
+        project.troubles[event.lease] = event.problem
+        if event.rejected:
+            project.rejection = event.problem
+            if all(own.rejection or own.abandoned for own in state.projects.values()):
+                state.stopping, state.failure = True, state.failure or event.problem
+
+
+def release_removed(state: HostState) -> Iterator[Order]:
+    for project in [project for project in state.projects.values() if project.removed]:
+        in_use = {pipeline.unit.lease for pipeline in state.pipelines.values() if pipeline.unit}
+        for lease in {unit.lease for unit in state.units_of(project)} - in_use:
+            del state.units[lease]
+        if not state.units_of(project):
+            del state.projects[project.id]
+            yield orders.ReleaseProject(project=project.id)
+
+
+def heartbeats(state: HostState, now: float) -> Iterator[Order]:
+    """Each project hears only of its own units."""
+    for project in state.projects.values():
+        if now < project.heartbeat_at or project.awaiting_heartbeat or project.removed:
+            continue
+        units, report = state.units_of(project), reasons.report_for(state, project)
+        if not (units or now >= project.idle_heartbeat_at or report != project.reported_host):
+            continue
         devices = [_describe(device) for device in state.devices.values()]
         beat = Heartbeat(
-            steps_done={lease: unit.steps_done for lease, unit in state.units.items()},
-            pipelines=state.total_count,
-            proving=_proofs_under_way(state),
+            steps_done={unit.lease: unit.steps_done for unit in units},
+            pipelines=0 if project.closed and not units else state.total_count,
+            # A proof that waits for its turn counts too, as long as some pipeline is working.
+            proving=[
+                unit.lease
+                for unit in units
+                if unit.sending_proof or (unit.challenges and state.training and not project.halted)
+            ],
             devices=None if devices == project.reported_devices else devices,
+            host=report,
         )
         project.awaiting_heartbeat, project.reported_devices = True, devices
-        yield orders.SendHeartbeat(beat)
-
-
-def _proofs_under_way(state: HostState) -> list[str]:
-    """A proof that waits for its turn counts too, as long as some pipeline is working."""
-    working = any(pipeline.working and pipeline.duty for pipeline in state.pipelines.values())
-    units = state.units.values()
-    return [unit.lease for unit in units if unit.sending_proof or (unit.challenges and working)]
+        project.reported_host = report
+        yield orders.SendHeartbeat(beat, project=project.id)
 
 
 def _describe(device: Device) -> DeviceReport:

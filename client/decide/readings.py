@@ -6,7 +6,8 @@ from typing import Literal
 from workunits.spec.limits import NO_LIMITS, WorkLimits
 
 CPU = "cpu"  # the CPU's device id; a GPU's is its UUID
-ALL = "all"  # in place of a device's name
+ALL, GPUS = "all", "gpu"  # in place of a device's id, in a pause
+FIRST = ""  # the id of a host's first project, which was its only one in the first release
 
 
 @dataclass(frozen=True)
@@ -53,9 +54,11 @@ class Pause:
 class Controls:
     """What the volunteer has asked for by command."""
 
-    pauses: dict[str, Pause] = field(default_factory=dict)  # by device id, or ALL
+    pauses: dict[str, Pause] = field(default_factory=dict)  # by device id, ALL or GPUS
     finishing: bool = False
-    leaving: bool = False
+    leaving: bool = False  # The daemon must exit.
+    suspended: frozenset[str] = frozenset()  # projects, by their ids
+    no_more_work: frozenset[str] = frozenset()  # the same
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,11 @@ class Readings:
     presence: Presence = Presence()
     on_battery: bool | None = None
     other_load: float | None = None  # the share of the cores that the volunteer's programs use
+    starved: bool = False  # Other programs leave the pipelines almost no time on the cores.
     programs: frozenset[str] = frozenset()  # that the preferences name, and that are running
     disk_free_bytes: int | None = None
-    datasets: dict[str, int] = field(default_factory=dict)  # cached, with sizes; oldest first
+    # The sizes of the cached datasets, by their projects and hashes, the oldest first.
+    datasets: dict[tuple[str, str], int] = field(default_factory=dict)
     controls: Controls = Controls()
     wall_time: float = 0.0
     week_minute: int = 0  # in local time, from Monday's start

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from client.decide.host import LOAD_SECONDS, Ceiling, Device
 from client.decide.leases import UnitStage
-from client.decide.readings import ALL, CPU, GpuReading, Readings
+from client.decide.readings import ALL, CPU, GPUS, GpuReading, Readings
 from client.decide.splitting import needs_split
 from client.decide.state import HostState
 from client.preferences.schema import CardPreferences
@@ -32,9 +32,14 @@ def _set_holds(state: HostState, readings: Readings, now: float) -> None:
     pauses = readings.controls.pauses.values()
     state.pause_ends = {pause: end for pause, end in state.pause_ends.items() if pause in pauses}
     state.stopping |= readings.controls.leaving
+    for project in state.projects.values():
+        project.suspended = project.id in readings.controls.suspended
+        project.no_more_work = project.id in readings.controls.no_more_work
+    of_cards = _paused(state, readings, GPUS, now)
     general = next(_holds_on_all(state, readings, now), None)
     for device in state.devices.values():
         device.hold = _paused(state, readings, device.id, now) or general
+        device.hold = device.hold or (of_cards if device.gpu else None)
         if not (device.hold or state.on_demand):
             device.hold = next(_holds_on(state, device, readings, now), None)
 
@@ -47,6 +52,14 @@ def cards_may_rest(state: HostState) -> bool:
         and not state.pipelines_on(card)
         for card in cards
     )
+
+
+def must_stay_awake(state: HostState) -> bool:
+    """Whether `keep_awake` applies: the host has mains power, and work that it may do."""
+    if not state.preferences.keep_awake or (state.readings and state.readings.on_battery):
+        return False
+    units = (unit for unit in state.units.values() if not state.projects[unit.project].trouble)
+    return bool(state.training or (state.total_count and any(map(state.may_train, units))))
 
 
 def unapplied_rules(gpu: GpuReading, settings: CardPreferences) -> Iterator[str]:

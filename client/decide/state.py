@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from client.decide.events import Event
 from client.decide.host import Device
 from client.decide.learned import Learned
-from client.decide.leases import HeldUnit
+from client.decide.leases import HeldUnit, UnitStage
 from client.decide.pipelines import Pipeline
 from client.decide.projects import Project
 from client.decide.readings import Pause, Readings
@@ -36,7 +36,7 @@ class HostState:
     pause_ends: dict[Pause, float] = field(default_factory=dict)
     disk_full_until: float = -math.inf
 
-    project: Project = field(default_factory=Project)
+    projects: dict[str, Project] = field(default_factory=dict)
     devices: dict[str, Device] = field(default_factory=dict)
     units: dict[str, HeldUnit] = field(default_factory=dict)  # by lease, the oldest first
     pipelines: dict[int, Pipeline] = field(default_factory=dict)
@@ -59,6 +59,26 @@ class HostState:
     def finishing(self) -> bool:
         """Whether the volunteer has asked it to take no new work."""
         return self.readings is not None and self.readings.controls.finishing
+
+    @property
+    def server_factor(self) -> float | None:
+        """The strictest utilization factor that any project's page has set."""
+        factors = (project.standing.utilization_factor for project in self.projects.values())
+        return max(filter(None, factors), default=None)
+
+    @property
+    def training(self) -> list[Pipeline]:
+        return [own for own in self.pipelines.values() if own.working and own.duty]
+
+    def units_of(self, project: Project) -> list[HeldUnit]:
+        return [unit for unit in self.units.values() if unit.project == project.id]
+
+    def uploads_lag(self, project: Project) -> bool:
+        reporting = sum(unit.stage == UnitStage.REPORTING for unit in self.units_of(project))
+        return reporting > 1 and reporting > self.total_count
+
+    def may_train(self, unit: HeldUnit) -> bool:
+        return not (unit.settled or self.projects[unit.project].halted)
 
     @property
     def total_count(self) -> int:

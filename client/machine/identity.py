@@ -1,6 +1,7 @@
 """Tells this machine from others that share its home folder or a clone of its disk."""
 
 import hashlib
+import os
 import re
 import socket
 import subprocess
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from workunits.errors import MlcrunchError
 
+MACHINE_VARIABLE = "MLCRUNCH_MACHINE"
 _IOREG = ("/usr/sbin/ioreg", "-c", "IOPlatformExpertDevice", "-r", "-d", "1")
 _OWNER_NAME = "machine.key"
 
@@ -20,7 +22,10 @@ def own_folder(hosts: Path) -> Path:
 
     Its name is a hash of the host name, machine id and MAC address. A clone may share all but the
     last. A Mac's host name changes with the network, so a Mac has its hardware's UUID instead.
+    A container has nothing that lasts, so its owner can name it in a variable.
     """
+    if chosen := os.environ.get(MACHINE_VARIABLE):
+        return hosts / _key(MACHINE_VARIABLE, chosen)
     if sys.platform == "darwin":
         key = _key(_hardware_uuid())
         return hosts / key if (hosts / key).exists() else _earlier_folder(hosts, key) or hosts / key

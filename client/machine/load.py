@@ -15,6 +15,7 @@ _BACKGROUND_NICENESS = 10  # BOINC runs its GPU tasks at this, and its CPU tasks
 _BACKGROUND_CLASSES = (0x4000, 0x40)  # the same on Windows: "below normal" and "idle"
 _BACKGROUND_SECONDS = 5.0  # between searches for such programs
 _SYSTEM_SHARE = 0.05  # kernel time attributed to low-priority programs, per second of theirs
+_STARVATION_SECONDS, _CROWDED_SHARE, _STARVED_SHARE = 5.0, 0.9, 0.2
 _REFRESH_SECONDS, _SCAN_SECONDS, _RESCAN_SECONDS = 1.0, 1.0, 60.0
 
 
@@ -41,27 +42,50 @@ class OwnProcesses:
             self.processes, self._at = family_of(os.getpid()), time.monotonic()
 
 
+def _read_totals() -> tuple[float, float, float]:
+    """The seconds that our cores have spent on ordinary work, on niced work, and in all."""
+    cpus: list[Any] = psutil.cpu_times(percpu=True)
+    if hasattr(os, "sched_getaffinity") and max(os.sched_getaffinity(0)) < len(cpus):
+        cpus = [cpus[index] for index in os.sched_getaffinity(0)]
+    busy = sum(cpu.user + cpu.system for cpu in cpus)
+    niced = sum(getattr(cpu, "nice", 0.0) for cpu in cpus)
+    return busy, niced, busy + niced + sum(c.idle + getattr(c, "iowait", 0.0) for c in cpus)
+
+
+class StarvationWatch:
+    """Notices when every core is busy, and our pipelines get only a small part of one."""
+
+    def __init__(self, own: OwnProcesses) -> None:
+        self._own, self._spent, self._starved = own, dict[int, float](), False
+        self._totals, self._at = _read_totals(), time.monotonic()
+
+    def read(self) -> bool:
+        if (seconds := time.monotonic() - self._at) >= _STARVATION_SECONDS:
+            totals, before, self._spent = self._totals, self._spent, {}
+            self._totals, self._at = _read_totals(), time.monotonic()
+            for process in self._own.processes[1:]:
+                with suppress(psutil.Error):
+                    self._spent[process.pid] = sum(process.cpu_times()[:2])
+            ours = sum(spent - before.get(pid, 0.0) for pid, spent in self._spent.items())
+            busy, niced, whole = (a - b for a, b in zip(self._totals, totals, strict=True))
+            crowded = busy + niced > _CROWDED_SHARE * whole
+            self._starved = crowded and bool(before) and ours < _STARVED_SHARE * seconds
+        return self._starved
+
+
 class LoadMeter:
     def __init__(self, own: OwnProcesses) -> None:
         self._own, self._spent = own, dict[int, float]()
-        self._totals = self._read_totals()
+        self._totals = _read_totals()
         self._background: list[psutil.Process] = []
         self._searched_at = -_BACKGROUND_SECONDS
 
     def read(self) -> float | None:
         """The share of our cores that others have used since the last reading."""
-        before, self._totals = self._totals, self._read_totals()
+        before, self._totals = self._totals, _read_totals()
         busy, niced, whole = (now - then for now, then in zip(self._totals, before, strict=True))
         others = busy - _SYSTEM_SHARE * niced - self._excused_seconds()
         return min(1.0, max(0.0, others / whole)) if whole > 0 else None
-
-    def _read_totals(self) -> tuple[float, float, float]:
-        cpus: list[Any] = psutil.cpu_times(percpu=True)
-        if hasattr(os, "sched_getaffinity") and max(os.sched_getaffinity(0)) < len(cpus):
-            cpus = [cpus[index] for index in os.sched_getaffinity(0)]
-        busy = sum(cpu.user + cpu.system for cpu in cpus)
-        niced = sum(getattr(cpu, "nice", 0.0) for cpu in cpus)
-        return busy, niced, busy + niced + sum(c.idle + getattr(c, "iowait", 0.0) for c in cpus)
 
     def _excused_seconds(self) -> float:
         """The `busy` seconds, since the last call, of our processes and of background programs.

@@ -2,26 +2,27 @@
 
 import shutil
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 import psutil
 
 from client.controls import read_controls
 from client.decide.readings import Readings
+from client.home import Home
 from client.machine import resources
 from client.machine.cards import Cards
-from client.machine.load import LoadMeter, OwnProcesses, ProgramWatch
+from client.machine.load import LoadMeter, OwnProcesses, ProgramWatch, StarvationWatch
 from client.machine.presence import PresenceWatch
 from client.preferences.schema import Preferences
-from client.store import Store
 
 _SLOW_SECONDS = 5.0  # between the readings that are costly and needn't be prompt
 
 
 class Machine:
-    def __init__(self, store: Store) -> None:
-        self._store, self._own = store, OwnProcesses()
+    def __init__(self, home: Home, datasets: Callable[[], dict[tuple[str, str], int]]) -> None:
+        self._home, self._datasets, self._own = home, datasets, OwnProcesses()
+        self._starvation = StarvationWatch(self._own)
         self._cards, self._presence = Cards(), PresenceWatch()
         self._load, self._programs = LoadMeter(self._own), ProgramWatch()
         self._slow_at = -_SLOW_SECONDS
@@ -54,17 +55,18 @@ class Machine:
             on_battery=self._on_battery,
             # Under a CPU quota, other load is other tenants', and only the quota limits us.
             other_load=None if self._limits.cores else self._load.read(),
+            starved=self._starvation.read(),
             programs=self._programs.running(preferences.watched_programs),
             disk_free_bytes=self._disk_free(),
-            datasets=self._store.cached_datasets(),
-            controls=read_controls(self._store.home),
+            datasets=self._datasets(),
+            controls=read_controls(self._home),
             wall_time=time.time(),
             week_minute=(local.tm_wday * 24 + local.tm_hour) * 60 + local.tm_min,
         )
 
     def _disk_free(self) -> int | None:
         with suppress(OSError):
-            return shutil.disk_usage(self._store.home.state).free
+            return shutil.disk_usage(self._home.state).free
         return None
 
 

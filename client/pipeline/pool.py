@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import IO, assert_never
 
 from pydantic import ValidationError
@@ -16,7 +17,7 @@ from client.decide.readings import CPU, GpuReading
 from client.machine.mps import Mps, MpsError
 from client.pipeline import protocol
 from client.pipeline.throttle import Throttle
-from client.store import Store
+from client.store import ProjectStore
 from workunits.spec.shape import EngineName
 from workunits.system.processes import describe_exit, start_child
 
@@ -53,14 +54,15 @@ class _Child:
 class Pool:
     def __init__(
         self,
-        store: Store,
+        store_of: Callable[[str], ProjectStore],
+        cache: Path,
         post: Callable[[events.Event], None],
         engine: EngineName | None,
         *,
         on_demand: bool,
     ) -> None:
-        self._store, self._post, self._engine = store, post, engine
-        self._on_demand = on_demand
+        self._store_of, self._cache, self._post = store_of, cache, post
+        self._engine, self._on_demand = engine, on_demand
         self._children: dict[int, _Child] = {}
         self._mps: dict[str, Mps] = {}
         self._throttle = Throttle()
@@ -95,13 +97,13 @@ class Pool:
             mps.stop()
 
     def _command(self, order: orders.TrainUnit) -> protocol.Train:
-        folder = self._store.unit(order.lease)
+        folder = (store := self._store_of(order.project)).unit(order.lease)
         split = order.parts if len(order.parts) > 1 else ()
         with suppress(OSError):
             folder.record_grant(order.grant, order.parts[0].device, split)
         return protocol.Train(
             unit=folder.unit,
-            blobs=self._store.blobs(order.lease, order.grant),
+            blobs=store.blobs(order.lease, order.grant),
             checkpoint=folder.checkpoint,
             budget_seconds=UNIT_SECONDS,
             memory_bytes=tuple(part.memory_bytes for part in order.parts),
@@ -117,7 +119,7 @@ class Pool:
     def _start(self, order: orders.StartPipeline) -> None:
         first = order.gpus[0] if order.gpus else None
         environment, mps, cards = environment_for(*order.gpus), None, [card_of(first)]
-        environment["CUDA_CACHE_PATH"] = str(self._store.cache / "cuda")
+        environment["CUDA_CACHE_PATH"] = str(self._cache / "cuda")
         if first and order.mps and (mps := self._mps_for(first)):
             environment |= mps.environment
         if len(order.gpus) > 1:
@@ -140,7 +142,7 @@ class Pool:
     def _mps_for(self, gpu: GpuReading) -> Mps | None:
         try:
             if gpu.uuid not in self._mps:
-                self._mps[gpu.uuid] = Mps(gpu.uuid, gpu.capability, self._store.cache)
+                self._mps[gpu.uuid] = Mps(gpu.uuid, gpu.capability, self._cache)
         except MpsError as error:
             self._post(events.MpsFailed(gpu.uuid, str(error)))
         return self._mps.get(gpu.uuid)

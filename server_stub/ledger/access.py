@@ -119,7 +119,7 @@ def signed_in(session: Session, cookie: str, now: float) -> Caller | None:
         .join(SignInRow, SignInRow.token_hash == AccountRow.token_hash)
         .where(SignInRow.cookie_hash == hash_secret(cookie), SignInRow.expires_at > now)
     )
-    return account and Caller(account.role, account.id, account.name)
+    return Caller(account.role, account.id, account.name) if account else None
 
 
 def sign_out(session: Session, cookie: str) -> None:

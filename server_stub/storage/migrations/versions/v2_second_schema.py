@@ -84,13 +84,12 @@ def _add_folds_and_metrics() -> None:
 
 
 def _add_operators_records() -> None:
-    for table, name, kind, default in (
-        ("project", "deleted_runs", sa.BigInteger(), "0"),
-        ("project", "info", sa.JSON(), "{}"),
-        ("hosts", "state", sa.String(), "idle"),
-        *(("hosts", name, sa.String(), "") for name in ("reason", "system", "version")),
-    ):
-        op.add_column(table, sa.Column(name, kind, server_default=default, nullable=False))
+    op.add_column(
+        "project", sa.Column("deleted_runs", sa.BigInteger(), server_default="0", nullable=False)
+    )
+    op.add_column("project", sa.Column("info", sa.JSON(), server_default="{}", nullable=False))
+    for name, default in {"state": "idle", "reason": "", "system": "", "version": ""}.items():
+        op.add_column("hosts", sa.Column(name, sa.String(), server_default=default, nullable=False))
     for name in ("drained", "forgotten"):
         op.add_column(
             "hosts", sa.Column(name, sa.Boolean(), server_default=sa.false(), nullable=False)

@@ -1,0 +1,80 @@
+"""One plain reason why nothing is training, for the volunteer or for a project's operator."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from workunits.wire.messages import HostReport
+
+if TYPE_CHECKING:
+    from client.decide.projects import Project
+    from client.decide.state import HostState
+
+ASKING, DOWNLOADING = "Asking the server for work.", "Work is being downloaded."
+
+
+def reason(state: HostState) -> str | None:
+    """None if something is training."""
+    if state.training:
+        return None
+    if general := next(_of_host(state), None):
+        return general
+    joined = [project for project in state.projects.values() if not project.abandoned]
+    if len(joined) == 1:
+        return of_project(state, joined[0]) or ASKING
+    each = (f"{project.name}: {of_project(state, project) or ASKING}" for project in joined)
+    return " ".join(each) or "This host has joined no server."
+
+
+def report_for(state: HostState, project: Project) -> HostReport:
+    """An operator learns neither of the volunteer's other projects, nor of their programs."""
+    served = {pipeline.unit.project for pipeline in state.training if pipeline.unit}
+    if project.id in served:
+        return HostReport(state="training")
+    if served:
+        why = of_project(state, project) or "It is working for another project."
+    else:
+        why = next(_of_host(state), None) or of_project(state, project) or ASKING
+    for name in state.readings.programs if state.readings else ():
+        why = why.replace(f"{name} is running", "a program is running")
+    return HostReport(state="idle", reason=why[:2000])
+
+
+def of_project(state: HostState, project: Project) -> str | None:
+    """Why the host has no work of this project's to train, if it knows."""
+    return next(_of_project(state, project), None)
+
+
+def _of_host(state: HostState) -> Iterator[str]:
+    devices = state.devices.values()
+    if state.stopping:
+        yield "The daemon is stopping."
+    if state.total_count == 0:
+        whys = {device.ceiling.why for device in devices}
+        listed = "; ".join(f"{device.name}: {device.ceiling.why}" for device in devices)
+        yield f"Nothing may train: {whys.pop() if len(whys) == 1 else listed}".rstrip(".") + "."
+    if not state.training and any(pipeline.working for pipeline in state.pipelines.values()):
+        yield "The card is cooling down (gpu.max_temperature)."
+
+
+def _of_project(state: HostState, project: Project) -> Iterator[str]:
+    if project.suspended:
+        yield "The project is suspended. `mlcrunch resume` undoes that."
+    if project.trouble:
+        yield project.trouble
+    if state.preferences.disk.max_used == 0 and not state.on_demand:
+        yield "No work can be fetched, because disk.max_used is 0."
+    if any(unit.fetching for unit in state.units_of(project)):
+        yield DOWNLOADING
+    if state.finishing:
+        yield "No new work is taken, because of `mlcrunch finish`. `mlcrunch resume` undoes that."
+    if project.no_more_work:
+        yield "The project is set to give no new work. `mlcrunch resume` undoes that."
+    if state.uploads_lag(project):
+        yield "Results must be uploaded before more work is fetched."
+    if project.last_fault:
+        cause = project.last_fault
+        yield f"Waiting before asking for more work, because the last unit failed: {cause}"
+    if project.denial:
+        yield project.denial.reason or "The server has no work."

@@ -1,0 +1,58 @@
+"""The key that makes a volunteer the same person on every machine. No server ever sees it."""
+
+import hashlib
+import hmac
+import re
+import secrets
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from client.home import Home
+from client.records import read_record, write_record
+from workunits.errors import InputError
+from workunits.formats.header import Format
+
+_RANDOM_DIGITS, _CHECK_DIGITS = 32, 4  # Without the check, a typo would be a new volunteer.
+
+
+class _Stored(BaseModel):
+    key: str
+
+
+_KEY = Format("key", 1, _Stored)
+
+
+def key_file(home: Home) -> Path:
+    return home.shared / "key.json"
+
+
+def read_key(home: Home) -> str | None:
+    return stored.key if (stored := read_record(key_file(home), _KEY)) else None
+
+
+def save_key(home: Home, key: str) -> None:
+    write_record(key_file(home), _KEY, _Stored(key=key))
+
+
+def new_key() -> str:
+    return _with_check(secrets.token_hex(_RANDOM_DIGITS // 2))
+
+
+def parse_key(typed: str) -> str:
+    key = re.sub(r"[\s-]", "", typed).lower()
+    if not key.isascii() or key != _with_check(key[:_RANDOM_DIGITS]):
+        raise InputError(
+            f"--key is mistyped or cut short. A key has {_RANDOM_DIGITS + _CHECK_DIGITS} letters "
+            "and digits. Your first `join` printed it, and `mlcrunch projects` says where it is."
+        )
+    return key
+
+
+def secret_for(key: str, project_id: str) -> str:
+    """What one project's server is told. It is of no use at another project."""
+    return hmac.new(key.encode(), project_id.encode(), "sha256").hexdigest()
+
+
+def _with_check(digits: str) -> str:
+    return digits + hashlib.sha256(digits.encode()).hexdigest()[:_CHECK_DIGITS]
