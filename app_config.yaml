@@ -53,6 +53,9 @@ idle_minutes: 3
 ## Whether to train while on battery power.
 run_on_battery: false
 
+## true keeps the computer from sleeping while it has work and mains power.
+keep_awake: false
+
 ## Pause all training while any of these programs is running, for example [steam, obs].
 pause_for_programs: []
 
@@ -77,3 +80,13 @@ network:
   max_download: off
   ## The upload limit for results, in the same form.
   max_upload: off
+
+monitors:
+  ## true lets BOINC's monitors, such as boinccmd and BOINC Manager, watch and pause the daemon.
+  ## Their password is in gui_rpc_auth.cfg, beside this file.
+  enabled: false
+  ## BOINC itself listens on 31416, so choose another port if it runs here too.
+  port: 31416
+  ## Other machines that may connect, such as [192.168.1.7, 10.0.0.0/24, laptop]. The connection
+  ## is not encrypted.
+  allow: []

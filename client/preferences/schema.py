@@ -1,17 +1,19 @@
 """The keys of app_config.yaml, with their defaults and the words that explain them there."""
 
+import ipaddress
 import re
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer
+from pydantic import AfterValidator, BeforeValidator, Field, PlainSerializer, PlainValidator
 
 from client.preferences.schedule import Schedule
 from workunits.errors import SettingError
 from workunits.spec import values
-from workunits.spec.schema import FileVersion, Schema
+from workunits.spec.schema import FileVersion, Natural, Schema
 from workunits.spec.values import Amount, Flag
 
 _DEVICE = re.compile(r"[0-9]{1,3}|(GPU-|MIG-)?[0-9a-f][0-9a-f-]*", re.IGNORECASE)
+_HOST_NAME = re.compile(r"([a-z0-9][a-z0-9-]{0,62}\.)*[a-z][a-z0-9-]{0,62}", re.IGNORECASE)
 
 
 def _key(default: object, description: str) -> Any:
@@ -138,6 +140,36 @@ class NetworkPreferences(Schema):
     max_upload: values.Rate = _key(None, "The upload limit for results, in the same form.")
 
 
+def _peers(given: object) -> tuple[str, ...]:
+    names = given if isinstance(given, list | tuple) else str(given).replace(",", " ").split()
+    for name in map(str, names):
+        if not _HOST_NAME.fullmatch(name):
+            try:
+                ipaddress.IPv4Network(name, strict=False)
+            except ValueError:
+                raise ValueError(
+                    "expected a machine's name, an IPv4 address or a network such as "
+                    f"192.168.1.0/24, but found '{name}'."
+                ) from None
+    return tuple(map(str, names))
+
+
+class MonitorPreferences(Schema):
+    enabled: Flag = _key(
+        False,
+        "true lets BOINC's monitors, such as boinccmd and BOINC Manager, watch and pause the "
+        "daemon. Their password is in gui_rpc_auth.cfg, beside this file.",
+    )
+    port: Annotated[Natural, Field(ge=1, le=65535)] = _key(
+        31416, "BOINC itself listens on 31416, so choose another port if it runs here too."
+    )
+    allow: Annotated[tuple[str, ...], PlainValidator(_peers), PlainSerializer(list)] = _key(
+        (),
+        "Other machines that may connect, such as [192.168.1.7, 10.0.0.0/24, laptop]. The "
+        "connection is not encrypted.",
+    )
+
+
 class Preferences(Schema):
     version: FileVersion = _key(1, "The version of this file's format.")
     gpu: GpuPreferences = GpuPreferences()
@@ -151,6 +183,9 @@ class Preferences(Schema):
         3.0, "The computer counts as in use until this long after the last key or mouse movement."
     )
     run_on_battery: Flag = _key(False, "Whether to train while on battery power.")
+    keep_awake: Flag = _key(
+        False, "true keeps the computer from sleeping while it has work and mains power."
+    )
     pause_for_programs: values.Programs = _key(
         (), "Pause all training while any of these programs is running, for example [steam, obs]."
     )
@@ -162,6 +197,7 @@ class Preferences(Schema):
     ram: RamPreferences = RamPreferences()
     disk: DiskPreferences = DiskPreferences()
     network: NetworkPreferences = NetworkPreferences()
+    monitors: MonitorPreferences = MonitorPreferences()
 
     @property
     def watched_programs(self) -> set[str]:
