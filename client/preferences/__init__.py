@@ -29,11 +29,11 @@ class Loaded:
         return Loaded(preferences, origins, self.warnings)
 
 
-def load_preferences(path: Path) -> Loaded:
-    """Read the file, or return the defaults if it doesn't exist."""
-    if not path.exists():
+def load_preferences(path: Path, text: str | None = None) -> Loaded:
+    """Read the file, or this text in its place. If there is neither, return the defaults."""
+    if text is None and not path.exists():
         return Loaded()
-    document = read_yaml(path)
+    document = read_yaml(path, text)
     with document.locating():
         preferences = parse(Preferences, document.value)
     lines = document.lines.items()

@@ -1,14 +1,20 @@
 """Creates the preference file, and updates keys in it. mlcrunch writes it nowhere else."""
 
 import itertools
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from client.preferences import load_preferences
+from client.preferences import Loaded, load_preferences
+from client.preferences.schema import Preferences
 from client.preferences.settings import flatten, nest
-from client.preferences.template import render
+from client.preferences.template import render, spell
+from workunits.errors import InputError, suggest
+from workunits.formats.yaml_editing import with_value
+from workunits.formats.yaml_file import read_text, read_yaml
+from workunits.spec.schema import parse
 from workunits.system.files import write_whole
 
 
@@ -18,16 +24,49 @@ def write_first(path: Path) -> None:
         write_whole(path, render({}).encode())
 
 
-def update(path: Path, values: Mapping[str, Any]) -> Path | None:
-    """Set these dotted keys, and keep the others. Returns the copy of the old file, if any."""
-    merged = dict(flatten(load_preferences(path).preferences.model_dump(exclude_unset=True)))
+def check_value(key: str, value: str) -> None:
+    """Check a dotted key and a line of YAML by themselves, so that an error is about them alone."""
+    known = dict(flatten(Preferences().model_dump()))
+    of_card = re.fullmatch(r"gpu\.devices\.[\w-]+(\.\w+)?", key.lower())
+    if key.lower() not in known and not of_card:
+        meant = [name for name in known if name.endswith(f".{key.lower()}")]
+        remedy = f"Write {' or '.join(meant)}." if meant else suggest(key.lower(), known)
+        raise InputError(f"There is no preference '{key}'. {remedy}")
+    try:
+        given = read_yaml(Path(key), f"value: {value}").value["value"]
+    except InputError:
+        raise InputError(f"{key}: {value} has unmatched brackets or quotes.") from None
+    parse(Preferences, nest({key: given}))
+
+
+def set_values(path: Path, values: Mapping[str, str]) -> Loaded:
+    """Set these dotted keys to these lines of YAML. Nothing is written if the result is wrong."""
+    text, encoding = read_text(path) if path.exists() else (render({}), "utf-8")
     for key, value in values.items():
-        adds = key.endswith("pause_for_programs")
-        merged[key] = list(dict.fromkeys([*merged.get(key, []), *value])) if adds else value
+        read_yaml(path, text)  # Its values may be wrong, but it must be YAML.
+        text = with_value(text, key.split("."), value)
+    loaded = load_preferences(path, text)
+    try:
+        content = text.encode(encoding)
+    except UnicodeEncodeError:
+        content = text.encode()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path.resolve(), content)
+    return loaded
+
+
+def update(path: Path, values: Mapping[str, Any]) -> Path | None:
+    """Add imported values to the file. Returns the copy of the old file, if there was one."""
+    before = dict(flatten(load_preferences(path).preferences.model_dump(exclude_unset=True)))
+    merged = {
+        key: [*dict.fromkeys([*before.get(key, []), *value])]
+        if key.endswith("pause_for_programs")
+        else value
+        for key, value in values.items()
+    }
     copy = None
     if path.exists():
         names = (path.with_name(f"{path.name}.old{n or ''}") for n in itertools.count())
         copy = Path(shutil.copy2(path, next(name for name in names if not name.exists())))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_whole(path.resolve(), render(nest(merged)).encode())
+    set_values(path, {key: spell(value) for key, value in merged.items()})
     return copy

@@ -11,7 +11,7 @@ from workunits.quantities import counted
 
 @click.group()
 def config() -> None:
-    """Check, show or import the preferences."""
+    """Check, show, set or import the preferences."""
 
 
 @config.command()
@@ -55,18 +55,46 @@ def show(config: Path | None, as_json: bool) -> None:
     from client.preferences import load_preferences
     from client.preferences.settings import nest, settings_in_force
     from client.preferences.template import spell
-    from client.status import last_standing
+    from client.status import read_status
 
     home = Home.find(config)
     loaded = load_preferences(home.preferences)
     for warning in loaded.warnings:
         click.echo(f"Warning: {warning}", err=True)
-    settings = settings_in_force(loaded, last_standing(home).utilization_factor)
+    factors = (project.standing.utilization_factor for project in read_status(home).projects)
+    settings = settings_in_force(loaded, max(filter(None, factors), default=None))
     if as_json:
         click.echo(json.dumps(nest({key: own.value for key, own in settings.items()}), indent=2))
         return
     for key, own in settings.items():
         click.echo(f"{key:<28} {spell(own.value):<10} {own.origin}")
+
+
+@config.command("set", context_settings={"ignore_unknown_options": True})
+@click.argument("key")
+@click.argument("words", metavar="VALUE", nargs=-1, required=True)
+@options.config
+def set_value(key: str, words: tuple[str, ...], config: Path | None) -> None:
+    """Set one preference, such as: gpu.max_load 50%
+
+    The rest of the file, with its comments, stays as it is. A running daemon notices the change.
+    """
+    from client.home import Home
+    from client.monitors import password_file
+    from client.preferences import editing
+    from client.preferences.settings import flatten
+    from client.preferences.template import spell
+    from workunits.formats.yaml_editing import spelled
+
+    path, key, value = Home.find(config).preferences, key.strip(), spelled(" ".join(words))
+    editing.check_value(key, value)
+    loaded = editing.set_values(path, {key: value})
+    shown = {name.lower(): own for name, own in flatten(loaded.preferences.model_dump())}
+    click.echo(f"{key}: {spell(shown.get(key.lower(), value))}, in {path}")
+    for warning in loaded.warnings:
+        click.echo(f"Warning: {warning}")
+    if key.lower().startswith("monitors") and loaded.preferences.monitors.enabled:
+        click.echo(f"The monitors' password is in {password_file(path)}")
 
 
 @config.command("import-boinc")

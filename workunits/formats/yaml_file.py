@@ -54,8 +54,9 @@ class Document:
         return next((folded[prefix] for prefix in prefixes if prefix in folded), 1)
 
 
-def read_yaml(path: Path) -> Document:
-    text = _read_text(path)
+def read_yaml(path: Path, text: str | None = None) -> Document:
+    """With `text`, that is read in place of the file's own."""
+    text = _BLANKS.sub(" ", read_text(path)[0] if text is None else text)
     document = Document(path)
     try:
         root = yaml.compose(text, Loader=yaml.BaseLoader)
@@ -73,7 +74,8 @@ def read_yaml(path: Path) -> Document:
     return document
 
 
-def _read_text(path: Path) -> str:
+def read_text(path: Path) -> tuple[str, str]:
+    """The file's text, and the encoding in which to write it back."""
     try:
         with path.open("rb") as file:
             raw = file.read(_MAX_BYTES + 1)
@@ -82,8 +84,10 @@ def _read_text(path: Path) -> str:
     if len(raw) > _MAX_BYTES:
         raise InputError(f"{path} is too large to be a YAML file of settings. Check the path.")
     # The newline keeps the library from complaining of an empty file.
-    text = UnicodeDammit(raw or b"\n", user_encodings=TEXT_ENCODINGS).unicode_markup or ""
-    return _BLANKS.sub(" ", text)
+    decoded = UnicodeDammit(raw or b"\n", user_encodings=TEXT_ENCODINGS)
+    encoding = decoded.original_encoding or "utf-8"
+    # Without its byte order, UTF-16's name stands for the form that has a byte-order mark.
+    return decoded.unicode_markup or "", encoding.removesuffix("le").removesuffix("be")
 
 
 def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> str:
