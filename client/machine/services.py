@@ -1,22 +1,27 @@
 """Running the daemon as a service: a systemd unit, a launchd agent, or a Windows logon task."""
 
 import getpass
+import hashlib
 import os
 import plistlib
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from xml.sax.saxutils import escape
 
 from client import service_network
 from client.home import Home
+from client.machine.identity import MACHINE_VARIABLE
 from client.machine.idle_signals import has_desktop
 from workunits.errors import InputError, MlcrunchError
 from workunits.system.files import write_whole
 from workunits.system.folders import chosen_home
 
 Command = list[str]
+SERVICE_VARIABLE = "MLCRUNCH_SERVICE"  # With it, a daemon that has no project exits quietly.
+_PASSED_ON = ("CUDA_VISIBLE_DEVICES", MACHINE_VARIABLE)
 _LABEL = "org.mlcrunch.daemon"
 _XDG_FOLDERS = ("XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_CACHE_HOME")
 _LINGERING_USERS = Path("/var/lib/systemd/linger")
@@ -83,9 +88,12 @@ class Service:
     def uninstall(self) -> None:
         if not self.path.exists():
             raise InputError(f"There is no service at {self.path}.")
+        self.remove()
+
+    def remove(self) -> None:
         for command in self.stop:
             _run(command)  # It may well have been stopped already.
-        self.path.unlink()
+        self.path.unlink(missing_ok=True)
 
 
 def outlast_logout() -> str | None:
@@ -116,14 +124,34 @@ def _run(command: Command) -> str | None:
 def describe_service(home: Home, *, system: bool, platform: str = sys.platform) -> Service:
     command = [sys.executable, "-P", "-m", "mlcrunch", "run"]
     variables = {"MLCRUNCH_HOME": str(root)} if (root := chosen_home()) else {}
-    if "CUDA_VISIBLE_DEVICES" in os.environ:
-        variables["CUDA_VISIBLE_DEVICES"] = os.environ["CUDA_VISIBLE_DEVICES"]
+    variables |= {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    variables[SERVICE_VARIABLE] = "1"
     variables |= service_network.for_definition(home)
     if platform == "linux":
         return _systemd(home, command, variables, system)
     if system:
         raise InputError("--system needs systemd. Leave it out.")
-    return _launchd(command, variables) if platform == "darwin" else _task(home, command, variables)
+    return (
+        _launchd(home, command, variables)
+        if platform == "darwin"
+        else _task(home, command, variables)
+    )
+
+
+def _own_path(home: Home, usual: Path, mark: Callable[[str], str]) -> Path:
+    """A home's service has the usual name, unless another home's service has that.
+
+    `mark` gives the words by which a definition names a home.
+    """
+    own, root = usual.with_stem(f"{usual.stem}-{_home_key(home)}"), chosen_home()
+    if own.exists() or not usual.exists():
+        return own if own.exists() else usual
+    text = usual.read_text(errors="replace")
+    return usual if (mark(str(root)) in text if root else "MLCRUNCH_HOME" not in text) else own
+
+
+def _home_key(home: Home) -> str:
+    return hashlib.sha256(os.fsencode(home.shared)).hexdigest()[:8]
 
 
 def _quoted(word: object) -> str:
@@ -161,18 +189,22 @@ def _systemd(home: Home, command: Command, variables: dict[str, str], system: bo
     lines += ["\n[Install]", f"WantedBy={'multi-user' if system else 'default'}.target\n"]
     own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config") / "systemd/user"
     control = ["systemctl", *([] if system else ["--user"])]
+    usual = (Path("/etc/systemd/system") if system else own) / "mlcrunch.service"
+    path = _own_path(home, usual, lambda root: _quoted(f"MLCRUNCH_HOME={root}"))
     return Service(
-        (Path("/etc/systemd/system") if system else own) / "mlcrunch.service",
+        path,
         "\n".join(lines),
-        start=[[*control, "daemon-reload"], [*control, "enable", "--now", "mlcrunch.service"]],
-        stop=[[*control, "disable", "--now", "mlcrunch.service"]],
+        start=[[*control, "daemon-reload"], [*control, "enable", "--now", path.name]],
+        stop=[[*control, "disable", "--now", path.name]],
         needs_lingering=not system,
     )
 
 
-def _launchd(command: Command, variables: dict[str, str]) -> Service:
+def _launchd(home: Home, command: Command, variables: dict[str, str]) -> Service:
+    usual, domain = Path.home() / f"Library/LaunchAgents/{_LABEL}.plist", f"gui/{os.getuid()}"
+    path = _own_path(home, usual, lambda root: f"<string>{escape(root)}</string>")
     agent = {
-        "Label": _LABEL,
+        "Label": path.stem,
         "ProgramArguments": command,
         "EnvironmentVariables": variables,
         "RunAtLoad": True,
@@ -182,12 +214,11 @@ def _launchd(command: Command, variables: dict[str, str]) -> Service:
         # priority.
         "ProcessType": "Interactive",
     }
-    path, domain = Path.home() / f"Library/LaunchAgents/{_LABEL}.plist", f"gui/{os.getuid()}"
     return Service(
         path,
         plistlib.dumps(agent).decode(),
         start=[["launchctl", "bootstrap", domain, str(path)]],
-        stop=[["launchctl", "bootout", f"{domain}/{_LABEL}"]],
+        stop=[["launchctl", "bootout", f"{domain}/{path.stem}"]],
     )
 
 
@@ -227,7 +258,10 @@ def _task(home: Home, command: Command, variables: dict[str, str]) -> Service:
   </Actions>
 </Task>
 """
-    path, task = home.state / "mlcrunch-task.xml", ["/TN", "mlcrunch"]
+    # The first release gave every home's task the usual name, and that task keeps it.
+    usual = not chosen_home() or (home.state / "mlcrunch-task.xml").exists()
+    name = "mlcrunch" if usual else f"mlcrunch-{_home_key(home)}"
+    path, task = home.state / f"{name}-task.xml", ["/TN", name]
     return Service(
         path,
         text,
