@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from mlcrunch.cli import admin, config, doctor, operator, researcher, volunteer
+from mlcrunch.cli import admin, config, doctor, joining, operator, researcher, service, volunteer
 from mlcrunch.escaping import escaping_output, one_line
 from workunits import VERSION
 from workunits.errors import InputError, MlcrunchError, describe_os_error
@@ -41,12 +41,12 @@ def main() -> None:
     \b
     Try it:        mlcrunch demo
     Researchers:   inspect, train, submit, sweeps, results
-    Volunteers:    join, run, status, pause, resume, finish, leave,
-                   config, doctor, service
+    Volunteers:    join, projects, leave, run, stop, status, log, history,
+                   pause, resume, finish, config, doctor, service
     Operators:     serve, admin
     """
 
 
-for _module in (researcher, volunteer, config, doctor, operator, admin):
+for _module in (researcher, joining, volunteer, service, config, doctor, operator, admin):
     for _command in _module.COMMANDS:
         main.add_command(_command)

@@ -1,21 +1,24 @@
-"""What `mlcrunch status` prints."""
+"""What `mlcrunch status`, `projects` and `history` print."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
+import click
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from client.history import Entry
 from client.preferences.template import spell
-from client.status import DeviceStatus, PipelineStatus, Status
-from mlcrunch.printing import EscapingConsole
+from client.status import DeviceStatus, PipelineStatus, ProjectStatus, Status
+from mlcrunch.printing import EscapingConsole, print_table
 from workunits.quantities import counted, show_flop, show_seconds
 
 _BAR_CELLS, _PIPELINES_SHOWN = 20, 8
+_FINISHING = "No new work is taken, because of `mlcrunch finish`. `mlcrunch resume` undoes that."
 
 
 def show(status: Status) -> None:
@@ -44,11 +47,13 @@ def _line_text(line: str, console: Console, style: str = "") -> Text:
 def _render(status: Status, console: Console) -> Iterator[RenderableType]:
     if status.reason:
         yield _line_text(status.reason, console, "bold")
-    for line in (*status.warnings, status.trouble):
-        if line and line != status.reason:
+    troubles = [project.trouble for project in status.projects]
+    finishing = status.finishing and "finish" not in (status.reason or "") and _FINISHING
+    for line in dict.fromkeys((*status.warnings, status.trouble, *troubles, finishing)):
+        if line and line not in (status.reason or ""):
             yield _line_text(line, console, "yellow")
     for label, value in _facts(status):
-        yield _line_text(f"{label:<10}{value}", console)
+        yield _line_text(f"{label:<10}{value}".rstrip(), console)
     for device in status.devices:
         yield Text("")
         yield _heading(device)
@@ -56,12 +61,73 @@ def _render(status: Status, console: Console) -> Iterator[RenderableType]:
         yield Padding(Group(*_device(device, "#." if plain else "█░")), (0, 0, 0, 2), expand=False)
 
 
+def _project_facts(project: ProjectStatus, *, several: bool) -> Iterator[tuple[str, str]]:
+    standing, volunteer = project.standing, project.standing.volunteer
+    if project.title != project.url:
+        yield "Project", project.title
+    yield "Server", project.url + f", with a share of {project.share:,}" * several
+    if project.about:
+        yield "About", project.about
+    if project.no_more_work or project.suspended:
+        yield "State", _project_state(project, running=True)
+    in_all = (volunteer or standing).credit_flop
+    total = "" if in_all == standing.credit_flop else f" here, {show_flop(in_all)} in all"
+    yield "Credit", show_flop(standing.credit_flop) + total
+    if page := volunteer.page if volunteer else standing.page:
+        yield "Your page", project.url + page
+    if several:
+        yield "", ""
+
+
+def _project_state(project: ProjectStatus, *, running: bool) -> str:
+    if project.suspended or project.no_more_work:
+        what = "suspended" if project.suspended else "taking no new work"
+        return f"{what}, until `mlcrunch resume`"
+    if project.training:
+        return "training"
+    return project.reason or ("waiting for its turn" if running else "the daemon is not running")
+
+
+def show_projects(status: Status) -> None:
+    rows = (
+        [
+            own.url,
+            "" if own.title == own.url else own.title,
+            own.share,
+            show_flop(own.standing.credit_flop),
+            show_flop((own.standing.volunteer or own.standing).credit_flop),
+            _project_state(own, running=status.running),
+        ]
+        for own in status.projects
+    )
+    print_table(["project", "title", "share", "credit here", "in all", "state"], rows)
+
+
+def show_history(entries: Sequence[Entry]) -> None:
+    if not entries:
+        click.echo("No unit has ended on this machine yet.")
+        return
+    rows = (
+        [
+            time.strftime("%Y-%m-%d %H:%M", time.localtime(own.ended_at)),
+            own.project,
+            own.sweep,
+            own.runs,
+            own.device,
+            show_seconds(own.seconds),
+            "" if own.credit_flop is None else show_flop(own.credit_flop),
+            own.outcome,
+        ]
+        for own in entries
+    )
+    print_table(["ended", "project", "sweep", "runs", "device", "time", "credit", "outcome"], rows)
+
+
 def _facts(status: Status) -> Iterator[tuple[str, str]]:
-    if status.server:
+    for project in status.projects:
+        yield from _project_facts(project, several=len(status.projects) > 1)
+    if status.server and not status.projects:  # This machine has yet to join its home's project.
         yield "Server", status.server
-        yield "Credit", show_flop(status.standing.credit_flop)
-    if status.server and status.standing.page:
-        yield "Your page", status.server + status.standing.page
     if status.in_use is not None:
         guess = (
             f"since it has {'a desktop but' if status.in_use else 'no desktop and'} no idle signal"
@@ -106,6 +172,7 @@ def _device(device: DeviceStatus, cells: str) -> Iterator[RenderableType]:
     for pipeline in device.pipelines[:_PIPELINES_SHOWN]:
         table.add_row(*map(Text, _pipeline(pipeline, cells)))
     yield table
+    yield from map(Text, dict.fromkeys(own.note for own in device.pipelines if own.note))
     for pipeline in device.pipelines:
         if pipeline.layers:
             first, last, count = pipeline.layers

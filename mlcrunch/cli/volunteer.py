@@ -1,46 +1,29 @@
-"""Commands for volunteers, who lend their machines to a project."""
+"""Commands with which a volunteer runs, watches and pauses the daemon."""
 
 import logging
 import os
 import sys
 import time
-from contextlib import suppress
 from pathlib import Path
 
 import click
 
 from mlcrunch.cli import options
 from workunits.errors import InputError, MlcrunchError
-from workunits.quantities import counted
+
+_lines = click.option(
+    "-n",
+    "--lines",
+    "count",
+    type=click.IntRange(1),
+    default=50,
+    show_default=True,
+    help="How many of the last lines to print.",
+)
 
 
 @click.command()
-@click.argument("url")
-@click.option(
-    "--invite", default="", metavar="CODE", help="The invite code, from the server's operator."
-)
-@click.option(
-    "--name",
-    default="",
-    help="The name to show on the public leaderboard.  [default: the host name]",
-)
-def join(url: str, invite: str, name: str) -> None:
-    """Make this machine a host of the server at URL."""
-    from client import membership, service_network
-    from client.home import Home
-    from client.preferences.editing import write_first
-    from workunits.wire.network_variables import network_variables
-
-    home = Home.find()
-    joined = membership.join(home, url, invite, name=name)
-    service_network.save(home, network_variables())
-    write_first(home.preferences)
-    click.echo(f"Joined {joined.url}. Start crunching with: mlcrunch run")
-    click.echo(f"Your preferences are in {home.preferences}")
-
-
-@click.command()
-@click.option("--until-idle", is_flag=True, help="Exit once the server has no more work.")
+@click.option("--until-idle", is_flag=True, help="Exit once no project has more work.")
 @options.config
 def run(until_idle: bool, config: Path | None) -> None:
     """Run the daemon, in the foreground."""
@@ -48,15 +31,20 @@ def run(until_idle: bool, config: Path | None) -> None:
     from client.daemon import Daemon
     from client.home import Home
     from client.journal import Journal
-    from client.membership import require_membership
+    from client.machine.services import SERVICE_VARIABLE
+    from client.membership import first_url, require_projects
 
     home, console = Home.find(config), logging.StreamHandler()
     logging.basicConfig(
         format="%(asctime)s %(message)s", datefmt="%X", level=logging.INFO, handlers=[console]
     )
+    if os.environ.get(SERVICE_VARIABLE) and first_url(home) is None:
+        logging.info("This host has left all its projects, so its service has nothing to do.")
+        return
     try:
         service_network.load_passwords()
-        Daemon(home, require_membership(home), until_idle=until_idle).run()
+        require_projects(home)
+        Daemon(home, until_idle=until_idle).run()
     except Exception as error:
         # The error is about to be printed, but a service may have no console to show it on.
         logging.getLogger().removeHandler(console)
@@ -112,11 +100,13 @@ def pause(length: str | None, devices: tuple[str, ...]) -> None:
 @click.command()
 @options.device
 def resume(devices: tuple[str, ...]) -> None:
-    """End a pause, or undo `finish`."""
+    """End a pause, or undo `finish` or a monitor's suspension of a project."""
     from client import controls
+    from client.decide.readings import GPUS
     from client.home import Home
 
-    controls.resume(Home.find(), options.device_ids(devices))
+    every_card = [GPUS] if GPUS in map(str.lower, devices) else []
+    controls.resume(Home.find(), [*options.device_ids(devices), *every_card])
     click.echo("Resumed.")
 
 
@@ -133,86 +123,51 @@ def finish() -> None:
 
 
 @click.command()
-@click.option("--force", is_flag=True, help="Leave even if the work can't be handed back.")
-def leave(force: bool) -> None:
-    """Stop the daemon, hand the work back, and remove the data."""
-    from client import leaving
-    from client.home import Home
-
-    count = leaving.leave(home := Home.find(), force=force)
-    click.echo(f"Left, and handed back {counted(count, 'unit')}. Thank you for crunching.")
-    click.echo(f"Only your preferences remain, in {home.preferences}")
-
-
-@click.group()
-def service() -> None:
-    """Run the daemon in the background, from log-in or boot."""
-
-
-_system = click.option(
-    "--system",
-    is_flag=True,
-    help="Use a system-wide service that starts at boot, whoever is logged in (systemd).",
-)
-
-
-@service.command()
-@_system
-@click.option(
-    "--print",
-    "only_print",
-    is_flag=True,
-    help="Print the service's definition, and install nothing.",
-)
-def install(system: bool, only_print: bool) -> None:
-    """Set the service up, and start it.
-
-    The service gets the proxy and certificate variables that `join` had, or that are set now.
-    """
-    from client import service_network
-    from client.home import Home
-    from client.machine.services import describe_service, outlast_logout
-    from client.membership import require_membership
-    from workunits.wire.network_variables import has_password, without_password
-
-    described = describe_service(home := Home.find(), system=system)
-    variables, saved = service_network.for_service(home), service_network.saved(home)
-    for name, value in variables.items():
-        line = f"The service gets {name}={value}"
-        if has_password(name, value):
-            file = service_network.network_file(home)
-            line = f"The service gets {name}={without_password(value)} from the private file {file}"
-            if only_print and saved.get(name) != value:
-                line += ", once `join` or `service install` has saved it there"
-        click.echo(line, err=True)
-    if only_print:
-        click.echo(described.text, nl=False)
-        return
-    os.environ.update(variables)  # A machine that shares the home may have to join first.
-    require_membership(home)
-    service_network.save(home, variables)
-    home.cache.mkdir(parents=True, exist_ok=True)
-    described.install()
-    click.echo(f"Installed {described.path}, and started it. Check on it with: mlcrunch status")
-    if described.needs_lingering and (outcome := outlast_logout()):
-        click.echo(outcome)
-
-
-@service.command()
-@_system
-def uninstall(system: bool) -> None:
-    """Stop the service, and remove it."""
+def stop() -> None:
+    """Have the daemon save its work and exit."""
     from client.home import Home
     from client.leaving import daemon_stopped
     from client.machine.services import describe_service
+    from client.store import Store
 
-    described = describe_service(home := Home.find(), system=system)
-    if sys.platform == "win32" and described.path.exists():
-        # Ending a task kills it, so the daemon first gets the chance to checkpoint.
-        with suppress(InputError), daemon_stopped(home):
-            pass
-    described.uninstall()
-    click.echo(f"Removed {described.path}.")
+    if not Store(home := Home.find()).is_claimed():
+        click.echo("The daemon is not running.")
+        return
+    with daemon_stopped(home):
+        click.echo("The daemon has saved its work and stopped.")
+    if describe_service(home, system=False).path.exists():
+        when = "within five minutes" if sys.platform == "win32" else "at your next log-in"
+        click.echo(
+            f"Its service starts it again {when}. To prevent that: mlcrunch service uninstall"
+        )
 
 
-COMMANDS = [join, run, status, pause, resume, finish, leave, service]
+@click.command()
+@click.option("-f", "--follow", is_flag=True, help="Keep printing new lines until Ctrl-C.")
+@_lines
+def log(follow: bool, count: int) -> None:
+    """Print the end of the daemon's log."""
+    from client.home import Home
+    from client.journal import log_path, read_log
+
+    if not log_path(home := Home.find()).exists():
+        click.echo("The daemon has written no log yet.", err=True)
+    for line in read_log(home, count, follow=follow):
+        click.echo(line)
+
+
+@click.command()
+@_lines
+@options.as_json
+def history(count: int, as_json: bool) -> None:
+    """List the units that this machine has ended, with their credit."""
+    from client.history import read
+    from client.home import Home
+    from mlcrunch.cli import status_view
+    from mlcrunch.printing import print_json
+
+    entries = read(Home.find())
+    (print_json if as_json else status_view.show_history)(entries[-count:])
+
+
+COMMANDS = [run, status, pause, resume, finish, stop, log, history]

@@ -1,0 +1,171 @@
+"""Commands with which a volunteer joins projects, lists them, and leaves them."""
+
+import sys
+from typing import TYPE_CHECKING
+
+import click
+
+from mlcrunch.cli import options
+from workunits.errors import InputError
+from workunits.quantities import counted, show_flop
+
+if TYPE_CHECKING:
+    from client.home import Home
+    from client.membership import Welcome
+
+_MOST_LETTERS = 200
+
+
+def _short(context: click.Context, parameter: click.Parameter, text: str | None) -> str | None:
+    if text and len(text) > _MOST_LETTERS:
+        raise InputError(f"--{parameter.name} may have {_MOST_LETTERS} characters at most.")
+    return text
+
+
+@click.command()
+@click.argument("url")
+@click.option(
+    "--invite", default="", metavar="CODE", help="The invite code, from the server's operator."
+)
+@click.option(
+    "--name",
+    default="",
+    help="This machine's name, which a new volunteer also gets on the public leaderboard.  "
+    "[default: the host name]",
+)
+@click.option("--key", metavar="KEY", help="The key that your first `join` printed.")
+@click.option("--team", metavar="NAME", callback=_short, help="The team to earn credit for.")
+@click.option(
+    "--share",
+    type=click.IntRange(0, 1_000_000),
+    metavar="N",
+    help="This project's share of each device's time, beside other projects' shares. With 0, it "
+    "gets work only when no other has any.  [default: 100]",
+)
+@click.option("--moved", is_flag=True, help="URL is a new address of a project already joined.")
+def join(
+    url: str,
+    invite: str,
+    name: str,
+    key: str | None,
+    team: str | None,
+    share: int | None,
+    moved: bool,
+) -> None:
+    """Make this machine a host of the project at URL.
+
+    It goes on working for any other projects. Run this again to change the share, team or key.
+    """
+    from client import membership, service_network, volunteer_key
+    from client.home import Home
+    from client.preferences.editing import write_first
+    from client.store import Store
+    from workunits.wire.network_variables import network_variables
+
+    home = Home.find()
+    before = volunteer_key.read_key(home)
+    own = volunteer_key.parse_key(key) if key is not None else before or volunteer_key.new_key()
+    welcome = membership.join(
+        home, url, invite, name=name, key=own, team=team, share=share, moved=moved
+    )
+    volunteer_key.save_key(home, own)
+    membership.add_to_list(home, welcome, invite)
+    several = len(membership.joined(home)) > 1
+    # Another project may need a proxy or an authority that this shell doesn't name.
+    service_network.save(
+        home, service_network.for_service(home) if several else network_variables()
+    )
+    write_first(home.preferences)
+    running = Store(home).is_claimed()
+    _print_welcome(welcome, running=running, several=several)
+    if before is None and key is None:
+        click.echo(
+            f"\nYour key: {own}\nKeep it, and keep it to yourself. On another machine, or after a "
+            "reinstall, add it to\nthe `join` line with --key, and your credit stays yours.\n"
+        )
+    elif before not in (None, own):
+        click.echo(
+            f"This machine and its credit now belong to the new key. The old one was {before}."
+        )
+    click.echo(f"Your preferences are in {home.preferences}")
+
+
+def _print_welcome(welcome: "Welcome", *, running: bool, several: bool) -> None:
+    project, volunteer = welcome.project, welcome.reply.volunteer
+    where = project.url if project.name == project.url else f"{project.name}, at {project.url}"
+    start = "The daemon takes it up now." if running else "Start crunching with: mlcrunch run"
+    click.echo(f"{'Moved to' if welcome.former_url else 'Joined'} {where}. {start}")
+    if several:
+        click.echo(f"Its share is {project.membership.share}. See them all with: mlcrunch projects")
+    if volunteer is None:
+        click.echo(
+            "Its server is too old to know keys and teams. It learns your key once upgraded."
+        )
+        return
+    team = f", of the team {volunteer.team}" if volunteer.team else ""
+    credit = f", with {show_flop(volunteer.credit_flop)} of credit" if volunteer.credit_flop else ""
+    click.echo(f"You are {volunteer.name}{team}{credit}. Your page: {project.url}{volunteer.page}")
+
+
+@click.command()
+@options.as_json
+def projects(as_json: bool) -> None:
+    """List the projects that this machine has joined, with their shares and your credit."""
+    from client.home import Home
+    from client.membership import NOT_JOINED
+    from client.status import read_status
+    from client.volunteer_key import key_file
+    from mlcrunch.cli import status_view
+    from mlcrunch.printing import print_json
+
+    status = read_status(home := Home.find())
+    if as_json:
+        print_json(status.projects)
+    elif not status.projects:
+        click.echo(NOT_JOINED)
+    else:
+        status_view.show_projects(status)
+        if key_file(home).exists():
+            click.echo(f"Your key is in {key_file(home)}")
+
+
+@click.command()
+@click.argument("project", required=False)
+@click.option("--force", is_flag=True, help="Leave even if the work can't be handed back.")
+def leave(project: str | None, force: bool) -> None:
+    """Leave a project: hand its work back, and remove its data.
+
+    PROJECT is its address or its title. Without it, this leaves them all, and stops the daemon.
+    """
+    from client import leaving, membership
+    from client.home import Home
+    from client.machine.services import describe_service
+    from client.volunteer_key import key_file
+
+    home = Home.find()
+    chosen = None if project is None else membership.find(home, project)
+    if chosen is not None and len(membership.joined(home)) > 1:
+        count = leaving.leave_one(home, chosen, force=force)
+        click.echo(f"Left {chosen.name}, and handed back {counted(count, 'unit')}.")
+        return
+    service = describe_service(home, system=False)
+    installed = service.path.exists()
+    count = leaving.leave_all(home, force=force)
+    click.echo(f"Left, and handed back {counted(count, 'unit')}. Thank you for crunching.")
+    # On Windows the definition is the host's own, and has just gone with its other files.
+    if installed and not (service.path.exists() and leaving.is_shared(home)):
+        service.remove()
+        click.echo("The service is removed too.")
+    _mention_system_service(home)
+    kept = [path for path in (home.preferences, key_file(home)) if path.exists()]
+    click.echo(f"Only your preferences and your key remain: {', '.join(map(str, kept))}")
+
+
+def _mention_system_service(home: "Home") -> None:
+    from client.machine.services import describe_service
+
+    if sys.platform == "linux" and describe_service(home, system=True).path.exists():
+        click.echo("To remove the system service too, run: mlcrunch service uninstall --system")
+
+
+COMMANDS = [join, projects, leave]
