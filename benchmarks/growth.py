@@ -62,9 +62,10 @@ def measure(owned: Programs, settings: int, seeds: int, epochs: int) -> dict[str
     fill(owned, settings, seeds, epochs)
     with requests.Session() as session:
         session.trust_env = False
+        session.post(f"{owned.url}/sign-in", {"token": owned.token})
         for _ in range(2):  # The first request also imports the plotting library.
             with timed("page", figures):
-                page = session.get(f"{owned.url}/sweeps/growth", cookies={"mlcrunch": owned.token})
+                page = session.get(f"{owned.url}/sweeps/growth")
             page.raise_for_status()
     figures["server after the page"] = f"{peak_megabytes(server.pid)} MB"
     for name in ("results", "repeat"):

@@ -76,6 +76,13 @@ def local(tmp_path):
 
 
 @pytest.fixture
+def other(tmp_path):
+    """A second project's server."""
+    with location_on("sqlite", tmp_path / "other") as found, live_server(found) as server:
+        yield server
+
+
+@pytest.fixture
 def real_data():
     """Other people's files, which are no part of the repository."""
     folder = ROOT / os.environ.get("MLCRUNCH_TEST_DATA", "../shared/data")

@@ -7,8 +7,8 @@ from xml.sax.saxutils import escape
 from workunits.text import printable
 
 # A list repeats its tag. True is an empty tag, and False or None leaves the tag out.
-Content: TypeAlias = "Mapping[str, Value] | tuple[Mapping[str, Value], ...]"
-Value: TypeAlias = "str | float | bool | Content | Sequence[Mapping[str, Value]] | None"
+Content: TypeAlias = Mapping[str, "Value"] | tuple[Mapping[str, "Value"], ...]
+Value: TypeAlias = str | float | bool | Content | Sequence[Mapping[str, "Value"]] | None
 
 _MOST_TEXT_BYTES = 2000
 

@@ -9,6 +9,7 @@ import torch
 from client import status
 from client.decide import rules
 from client.decide.readings import Controls, Pause
+from client.decide.reasons import reason
 from client.pipeline import protocol, work
 from harness.simulation import Card
 from tests.support.builders import make_shape
@@ -26,7 +27,7 @@ def test_a_card_that_cant_be_opened_is_tried_ever_less_often_until_it_works(trou
     host = Host({GPU: (card := Card(rising(4), refusal=refusal(trouble)))})
     host.run(7200)
     assert 5 < host.orders["StartPipeline"] < 15
-    assert "will be tried again: CUDA error 999." in status.reason(host.state)
+    assert "will be tried again: CUDA error 999." in reason(host.state)
     assert {fault.owner for fault in host.faults} == {"volunteer"}
     card.refusal = None
     host.run(3700)

@@ -153,7 +153,7 @@ def test_an_opencl_card_is_tuned_like_any_other_and_asks_only_for_what_it_can_tr
             == set(request.features)
         )
         assert (request.max_recurrent_size, request.max_dataset_bytes) == (32, 10**9)
-    assert "max_temperature can't" in status.describe(host.state, "", {}).devices[0].notes[0]
+    assert "max_temperature can't" in status.describe(host.state, {}, {}).devices[0].notes[0]
 
 
 def test_limits_that_a_pipeline_finds_are_stated_from_then_on():

@@ -4,9 +4,9 @@ from hypothesis import Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from client import status
 from client.decide import events
 from client.decide.readings import Controls, Pause, Presence
+from client.decide.reasons import reason
 from client.pipeline import protocol
 from harness.simulation import GB, Card, Workload
 from tests.support.simulated import Host, rising
@@ -100,7 +100,7 @@ class Decisions(RuleBasedStateMachine):
     def there_is_work_or_a_reason(self):
         self.host.check()
         working = any(p.working and p.duty for p in self.host.state.pipelines.values())
-        assert working != bool(status.reason(self.host.state))
+        assert working != bool(reason(self.host.state))
 
     def teardown(self):
         host = self.host
@@ -127,6 +127,6 @@ def test_a_refused_delivery_stays_the_reason_while_other_requests_work():
     lease = next(iter(host.state.units))
     host.send(events.TransferFailed("A proxy answered 413.", lease))
     host.run(70)
-    assert host.state.project.trouble.endswith("is kept. A proxy answered 413.")
+    assert host.project.trouble.endswith("is kept. A proxy answered 413.")
     host.run(3600)
-    assert (lease in dict(host.reports), host.state.project.trouble) == (True, None)
+    assert (lease in dict(host.reports), host.project.trouble) == (True, None)

@@ -8,7 +8,7 @@ import pytest
 
 from client.home import Home
 from client.machine import identity
-from client.membership import join, require_membership
+from client.membership import add_to_list, join, require_projects
 from workunits.errors import MlcrunchError
 
 LISTING = """+-o Mac14,2  <class IOPlatformExpertDevice, id 0x100000241, registered>
@@ -43,8 +43,8 @@ def test_a_mac_that_joined_with_the_first_release_keeps_its_folder_for_itself(ma
     released = Home(
         fresh.preferences, fresh.shared, fresh.state.with_name(RELEASED_NAME), fresh.cache
     )
-    membership = join(released, local.url, local.invite)
-    assert require_membership(mac("AAAA")) == membership
+    add_to_list(released, welcome := join(released, local.url, local.invite), local.invite)
+    assert require_projects(mac("AAAA")) == [welcome.project]
     assert mac("AAAA", node=7) == released
-    assert require_membership(mac("BBBB")).token != membership.token
+    assert require_projects(mac("BBBB"))[0].membership.token != welcome.project.membership.token
     assert mac("AAAA") == released

@@ -18,7 +18,7 @@ from client.home import Home
 from client.machine import idle_signals, load, resources
 from client.machine.presence import PresenceWatch
 from client.machine.services import describe_service
-from client.membership import join, require_membership
+from client.membership import add_to_list, join, require_projects
 from client.store import Store
 from harness.programs import eventually
 from workunits.errors import InputError
@@ -171,14 +171,15 @@ def test_the_other_platforms_files_are_well_formed():
 def test_machines_with_one_home_are_separate_hosts_and_one_machine_has_one_daemon(
     local, monkeypatch
 ):
-    first = join(home := Home.find(), local.url, local.invite)
-    assert require_membership(home) == first
+    welcome = join(home := Home.find(), local.url, local.invite)
+    add_to_list(home, welcome, local.invite)
+    assert require_projects(home) == [welcome.project]
     with Store(home).claim():
         with pytest.raises(InputError, match="Another daemon"), Store(home).claim(0):
             pass
         monkeypatch.setattr(socket, "gethostname", lambda: "another")
-        second = require_membership(Home.find())
-    assert second.token != first.token
+        second = require_projects(Home.find())[0].membership
+    assert second.token != welcome.project.membership.token
     assert local.request(
         "POST", "/v1/heartbeat", second.token, json={"steps_done": {}, "pipelines": 1}
     ).ok

@@ -3,14 +3,15 @@
 import logging
 import time
 from contextlib import ExitStack
+from logging.handlers import RotatingFileHandler
 
 import pytest
 
 from client import controls, daemon, journal, status
 from client.home import Home
-from client.leaving import leave
+from client.leaving import leave_all
 from client.membership import join
-from client.store import Store
+from client.store import ProjectStore, Store
 from workunits.system import files
 
 
@@ -59,7 +60,7 @@ def test_a_record_is_read_once_a_scanner_has_let_go_of_it(held):
 
 
 def test_a_unit_is_dropped_once_its_checkpoint_has_been_closed(held):
-    with (store := Store(home := Home.find())).claim():
+    with Store(home := Home.find()).claim(), (store := ProjectStore(home.state)).claim(0):
         lease = store.lease_to_ask_for()
         held.enter_context(store.unit(lease).checkpoint.open("wb"))
         store.drop(lease)
@@ -69,7 +70,7 @@ def test_a_unit_is_dropped_once_its_checkpoint_has_been_closed(held):
 def test_leaving_waits_for_a_reader_of_the_log(local, held):
     join(home := Home.find(), local.url, local.invite)
     held.enter_context((home.state / "daemon.log").open("wb"))
-    leave(home, force=False)
+    leave_all(home, force=False)
     assert not home.state.exists()
 
 
@@ -79,7 +80,7 @@ def test_the_log_is_rotated_while_someone_watches_it_and_is_closed_at_the_end(
     monkeypatch.setattr(journal, "LOG_BYTES", 1000)
     (path := tmp_path / "daemon.log").touch()
     with path.open(), journal.Journal(Home(tmp_path, tmp_path, tmp_path, tmp_path)).kept():
-        file = logging.getLogger().handlers[-1]
+        [file] = (h for h in logging.getLogger().handlers if isinstance(h, RotatingFileHandler))
         for number in range(50):
             logging.warning("line %d", number)
     both = path.with_suffix(".log.1").read_text() + path.read_text()
@@ -89,7 +90,8 @@ def test_the_log_is_rotated_while_someone_watches_it_and_is_closed_at_the_end(
 
 def test_a_status_that_could_not_be_written_is_written_later(local, monkeypatch):
     home, write_status = Home.find(), status.write_status
-    running = daemon.Daemon(home, join(home, local.url, local.invite))
+    join(home, local.url, local.invite)
+    running = daemon.Daemon(home)
 
     def refuse_once(*_):
         monkeypatch.setattr(status, "write_status", write_status)

@@ -48,7 +48,7 @@ def test_reading_the_state_changes_nothing(monkeypatch):
     for known in (device.learned.families, {}):
         device.learned.families = known
         before = copy.deepcopy(host.state)
-        status.describe(host.state, "url", {})
+        status.describe(host.state, {}, {})
         assert host.state == before
 
 
@@ -118,9 +118,9 @@ def test_heartbeats_name_a_proof_only_while_the_host_works():
     host, lease = audited_host(1)
 
     def named():
-        host.state.project.heartbeat_at = 0
+        host.project.heartbeat_at = 0
         [order] = projects.heartbeat(host.state, host.now)
-        host.state.project.awaiting_heartbeat = False
+        host.project.awaiting_heartbeat = False
         return order.beat.proving
 
     host.state.units[lease].challenges = (Challenge(id=9, run="0" * 16, start=0, end=1),)

@@ -97,7 +97,7 @@ def test_a_mistake_gets_file_line_and_remedy(text, line, words):
 
 def status_warnings():
     state = HostState(load_preferences(Home.find().preferences))
-    return "\n".join(status.describe(state, "url", {}).warnings)
+    return "\n".join(status.describe(state, {}, {}).warnings)
 
 
 def as_block(key, value):

@@ -6,6 +6,7 @@ from client import status
 from client.decide import decide, events, orders
 from client.decide.leases import UnitStage
 from client.decide.readings import Controls, Pause, Presence
+from client.decide.reasons import reason
 from client.pipeline import protocol
 from harness.simulation import GB, Card, Workload
 from tests.support.simulated import GPU, Host, rising
@@ -70,7 +71,7 @@ def test_each_rule_is_enforced_and_named(preferences, readings, left, words):
     assert working(host) == left
     whys = [device.ceiling.why for device in host.state.devices.values()]
     assert words is None or any(words in why for why in whys)
-    assert (status.describe(host.state, "url", {}).reason is None) == bool(left)
+    assert (status.describe(host.state, {}, {}).reason is None) == bool(left)
     assert not host.faults
 
 
@@ -89,7 +90,7 @@ def test_a_limit_of_zero_is_named_as_the_reason(key, presence):
     host = Host(preferences=given)
     host.read(presence=presence)
     host.run(30)
-    assert key in status.reason(host.state)
+    assert key in reason(host.state)
 
 
 def test_a_user_who_asked_for_the_work_is_not_kept_waiting():
@@ -201,7 +202,7 @@ def test_offline_it_trains_what_it_holds_and_reports_later():
     held, host.online = len(host.state.units), False
     host.run(7200)
     assert [unit.stage for unit in host.state.units.values()] == [UnitStage.REPORTING] * held
-    assert "can't be reached" in status.reason(host.state)
+    assert "can't be reached" in reason(host.state)
     assert not host.processes  # Idle, it holds no pipeline.
     host.online = True
     host.run(30)
@@ -214,7 +215,7 @@ def test_it_stops_fetching_while_uploads_lag():
     host._transfer = lambda order: None if isinstance(order, orders.ReportUnit) else send(order)
     host.run(6 * 3600)
     assert len(host.leases) <= 12
-    assert "must be uploaded" in status.reason(host.state)
+    assert "must be uploaded" in reason(host.state)
 
 
 def test_finish_takes_no_new_work():
@@ -223,7 +224,7 @@ def test_finish_takes_no_new_work():
     host.read(controls=Controls(finishing=True))
     host.run(1200)
     assert len(host.reports) == len(host.leases) == held
-    assert "mlcrunch finish" in status.reason(host.state)
+    assert "mlcrunch finish" in reason(host.state)
 
 
 @pytest.mark.parametrize(("seconds", "killed"), [(60, 0), (1000, 4)])
@@ -261,21 +262,21 @@ def test_a_host_that_keeps_failing_stops_fetching_and_says_why():
 
     host.run(6 * 3600, fail)
     assert len(host.leases) < 20
-    assert "the last unit failed: bad memory" in status.reason(host.state)
+    assert "the last unit failed: bad memory" in reason(host.state)
 
 
 def test_a_full_disk_pauses_work_and_fails_none():
     host = both()
     host._say(host.training("cpu")[0], protocol.Parked(cause="disk"))
     host.run(10)
-    assert status.reason(host.state) == "Nothing may train: the disk is full."
+    assert reason(host.state) == "Nothing may train: the disk is full."
     host.run(60)
     assert (working(host), host.reports) == (["gpu", "cpu"], [])
 
 
 def test_the_cache_is_kept_within_the_limit_and_the_server_is_told_it():
     host = both({"disk": {"max_used": "5 GB"}})
-    cached = {"a" * 64: 3 * GB, "0" * 64: 10**6, "b" * 64: 3 * GB}
+    cached = {("", name * 64): size for name, size in (("a", 3 * GB), ("0", 10**6), ("b", 3 * GB))}
     host.read(datasets=cached)
     given = decide(host.state, events.HostRead(host.readings), host.now)
     assert [order.sha256 for order in given if isinstance(order, orders.EvictDataset)] == ["a" * 64]
@@ -298,7 +299,7 @@ def test_a_unit_larger_than_the_disk_allows_is_never_fetched():
 )
 def test_the_servers_factor_applies_only_where_the_file_gives_none(local, count):
     host = Host(preferences={"gpu": local})
-    host.state.project.standing = Standing(utilization_factor=0.5)
+    host.project.standing = Standing(utilization_factor=0.5)
     assert host.counts(60)[-1] == count
 
 

@@ -192,3 +192,28 @@ def test_a_new_proxy_replaces_the_saved_one_and_leaving_removes_it(local, manage
     assert calls == ["disable", "daemon-reload", "enable"]
     mlcrunch("leave")
     assert not file.exists()
+
+
+def test_a_second_home_gets_a_service_of_its_own_and_leaving_removes_only_that(
+    local, managers, tmp_path, monkeypatch
+):
+    units = []
+    for home in ("first", "second"):
+        monkeypatch.setenv("MLCRUNCH_HOME", str(tmp_path / home))
+        mlcrunch("join", local.url, "--invite", local.invite)
+        for _ in range(2):
+            mlcrunch("service", "install")
+        units.append(describe_service(Home.find(), system=False).path)
+    assert sorted(tmp_path.glob("systemd/user/*")) == sorted(units)
+    assert units[0].name == "mlcrunch.service"
+    assert f"{tmp_path}/first" in units[0].read_text()
+    assert "service is removed" in mlcrunch("leave").output
+    assert list(tmp_path.glob("systemd/user/*")) == units[:1]
+    assert (managers / "heard").read_text().endswith(f"disable --now {units[1].name}\n")
+
+
+def test_a_service_whose_host_has_left_exits_without_failing(monkeypatch):
+    mlcrunch("run", status=2)
+    assert "MLCRUNCH_SERVICE=1" in describe_service(Home.find(), system=True).text
+    monkeypatch.setenv("MLCRUNCH_SERVICE", "1")
+    mlcrunch("run")

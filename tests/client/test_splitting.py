@@ -122,7 +122,7 @@ def test_the_lowest_load_limit_of_its_cards_applies():
 def test_status_shows_which_layers_are_where():
     host = host_with([10, 10], [network(3, 3, 1, 5)])
     host.run(60)
-    devices = status.describe(host.state, "server", {}).devices
+    devices = status.describe(host.state, {}, {}).devices
     assert [p.layers for device in devices for p in device.pipelines] == [(1, 2, 4), (3, 4, 4)]
 
 

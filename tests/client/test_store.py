@@ -8,19 +8,19 @@ import pytest
 from client.home import Home
 from client.membership import join
 from client.status import read_status
-from client.store import Store
+from client.store import ProjectStore, Store
 
 
 @pytest.mark.parametrize(
     "name", [pytest.param(".", marks=pytest.mark.linux), "units", "datasets", "unit"]
 )
 def test_a_removed_folder_is_noticed(name):
-    store = Store(home := Home.find())
-    with store.claim():
-        lease = store.lease_to_ask_for()
-        assert store.lost_path([lease]) is None
-        shutil.rmtree(path := store.unit(lease).path if name == "unit" else home.state / name)
-        assert store.lost_path([lease]) == path
+    store, work = Store(home := Home.find()), ProjectStore(home.state)
+    with store.claim(), work.claim(0):
+        needed = work.needed_paths([lease := work.lease_to_ask_for()])
+        assert store.lost_path(needed) is None
+        shutil.rmtree(path := work.unit(lease).path if name == "unit" else home.state / name)
+        assert store.lost_path(needed) == path
 
 
 @pytest.mark.linux

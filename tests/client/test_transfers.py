@@ -11,13 +11,14 @@ import pytest
 
 from benchmarks.proxy import PAGES, STATUSES, FaultyProxy, foreign_reply
 from client import transfers
+from client.bandwidth import Links
 from client.decide import events, orders
 from client.home import Home
-from client.leaving import leave
+from client.leaving import leave_all
 from client.membership import join
 from client.pipeline import protocol, work
 from client.pipeline.work import UnitRunner
-from client.store import Store
+from client.store import ProjectStore
 from server_stub.storage.tables import HostRow, RunRow, SegmentRow
 from tests.support.builders import blobs_sweep, make_runs, make_shape, make_unit
 from tests.support.live import lease_request
@@ -29,10 +30,11 @@ from workunits.wire.transport import Transport, UnavailableError
 
 class Shell:
     def __init__(self, live, url=None):
-        self.store, self.events = Store(Home.find()), queue.Queue()
-        self.transfers = transfers.Transfers(
-            join(Home.find(), url or live.url, live.invite), self.store, self.events.put
-        )
+        self.store, self.events = ProjectStore((home := Home.find()).state), queue.Queue()
+        project = join(home, url or live.url, live.invite).project
+        with self.store.claim(0):
+            pass
+        self.transfers = transfers.Transfers(home, project, self.store, self.events.put, Links())
 
     def do(self, order):
         self.transfers.carry_out(order)
@@ -153,8 +155,8 @@ def test_leaving_keeps_the_work_that_a_proxy_refuses(local, proxied, status):
     proxied.proxy.replies = itertools.repeat(foreign_reply(status, PAGES[1]))
     proxied.proxy.armed["foreign reply"] = 2
     with pytest.raises(MlcrunchError, match="The work in hand is kept"):
-        leave(Home.find(), force=False)
-    assert leave(Home.find(), force=False) == 1
+        leave_all(Home.find(), force=False)
+    assert leave_all(Home.find(), force=False) == 1
     assert len(local.rows(SegmentRow)) == 4
 
 

@@ -28,7 +28,7 @@ def test_a_day_in_a_volunteers_life(programs):
     assert psutil.Process(pid).ionice().ioclass == psutil.IOPRIO_CLASS_IDLE
     assert json.loads(programs.run("status", "--json"))["devices"][-1]["count"] == 1
     shown = programs.run("status")
-    for words in ("fused", "left", "cpu.max_cores: 1 (app_config.yaml:3)", "/host/", "idle"):
+    for words in ("fused", "left", "cpu.max_cores: 1 (app_config.yaml:3)", "/volunteer/", "idle"):
         assert words in shown
 
     preferences.write_text(ONE_CORE + "idle_minute: 5")
@@ -51,7 +51,8 @@ def test_a_day_in_a_volunteers_life(programs):
     assert "handed back 1 unit" in programs.run("leave")
     assert daemon.wait(60) == 0
     left = [path.name for path in programs.home("home").iterdir() if path.is_file()]
-    assert (left, list(programs.home("home").glob("hosts/*"))) == (["app_config.yaml"], [])
+    assert sorted(left) == ["app_config.yaml", "key.json"]
+    assert not list(programs.home("home").glob("hosts/*"))
     [host] = json.loads(programs.run("admin", "hosts", "--json"))
     assert (host["pipelines"], host["strikes"]) == (0, 0)
     assert "joined no server" in programs.run("status")

@@ -40,7 +40,7 @@ def change_run(live, number, **values):
 
 
 def page(live, path=""):
-    response = live.request("GET", f"/sweeps/blobs{path}", cookies={"mlcrunch": live.token})
+    response = live.request("GET", f"/sweeps/blobs{path}", cookies=live.cookies())
     assert response.status_code == 200
     return response.text
 

@@ -16,7 +16,7 @@ from client.home import Home
 from client.membership import join
 from client.preferences import load_preferences
 from client.preferences.settings import flatten
-from client.store import Store
+from client.store import ProjectStore, Store
 from harness.programs import ONE_CORE, read_csv
 from mlcrunch import InputError, Project, load_model
 from server_stub.routes import admin, heartbeat, hosts, sweeps
@@ -112,7 +112,7 @@ def test_a_project_and_a_host_go_on_from_mid_sweep(release, programs, monkeypatc
     home = restore_home(release, Home.find())
     home.preferences.write_text(ONE_CORE)
     join(home, programs.url, INVITE, moved=True)
-    held = {unit.lease for unit in Store(home).held()}
+    held = {unit.lease for unit in ProjectStore(home.state).held()}
     programs.run("run", "--until-idle")
     sweep = Project(programs.url, RESEARCHER).submit(release / "sweep.yaml")
     assert sweep.wait(timeout=200).runs == {"done": 4}
@@ -169,7 +169,7 @@ def test_the_client_understands_a_released_server(release):
         ("sweep.yaml", fixed_values),
         (
             "home/host/units/*/grant.json",
-            lambda path: Store(Home(path, path, path.parents[2], path)).held(),
+            lambda path: ProjectStore(path.parents[2]).held(),
         ),
     ],
 )

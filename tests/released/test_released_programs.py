@@ -31,7 +31,9 @@ if "run" in sys.orig_argv:
     def decide(state, event, now, decide=daemon.decide, had=set()):
         had.update(state.units)
         for device in state.devices.values() if had or hasattr(event, "grant") else ():
-            device.ask_at = 1e99
+            device.ask_at = 1e99  # the first release's
+            for project in getattr(state, "projects", {}).values():
+                project.ask_at[device.id] = 1e99
         if had and hasattr(event, "readings"):
             finishing = replace(event.readings, controls=Controls(finishing=True))
             event = replace(event, readings=finishing)

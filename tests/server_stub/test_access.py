@@ -78,11 +78,14 @@ def test_every_page_with_every_role(live, tmp_path):
         "/sweeps/blobs/results.csv": [303, 303, 200, 404],
         "/sweeps/blobs/curves.csv": [303, 303, 200, 404],
         "/sweeps/blobs/weights/1": [303, 303, 404, 404],
+        "/sweeps/blobs?owner=owner": [303, 303, 200, 200],
+        "/sweeps/blobs/results.csv?owner=owner": [303, 303, 200, 200],
+        "/sweeps/blobs?owner=admin": [303, 303, 403, 404],
         "/hosts": [303, 303, 403, 200],
         f"/host/{tokens['host']}": [404] * 4,
     }.items():
         replies = (
-            live.request("GET", path, cookies={"mlcrunch": t}, allow_redirects=False)
+            live.request("GET", path, cookies=live.cookies(t or "none"), allow_redirects=False)
             for t in tokens.values()
         )
         assert [reply.status_code for reply in replies] == expected, path

@@ -275,7 +275,7 @@ def test_a_slice_of_a_model_keeps_its_normalization(local):
 def test_the_page_shows_each_best_runs_settings_and_hosts_get_the_description(local, tmp_path):
     local.submit(blobs_sweep(tmp_path, description="Three <b>clouds</b>.", seeds=[77]))
     assert Borrowed(local, local.host()).finish().grant.description == "Three <b>clouds</b>."
-    text = local.request("GET", "/sweeps/blobs", cookies={"mlcrunch": local.token}).text
+    text = local.request("GET", "/sweeps/blobs", cookies=local.cookies()).text
     assert "Three &lt;b&gt;clouds" in text
     assert {"0.01", "0.03", "77"} <= set(
         re.findall(r">([^<>]+)</td>", text.partition("Best runs")[2])

@@ -49,16 +49,20 @@ class LiveServer:
         self.invite = (self.folder / "invite.code").read_text().strip()
         self.project, self.admin = Project(url, self.token), Transport(url, self.token)
 
-    def host(self, name="host", **changes):
+    def host(self, name="host", volunteer=None, team=None, **changes):
         token = secrets.token_hex(20)
         host = Transport(self.url, token, patience_seconds=0)
-        request = JoinRequest(invite=self.invite, token=token, name=name)
+        request = JoinRequest(
+            invite=self.invite, token=token, name=name, volunteer=volunteer, team=team
+        )
         host.id, host.token = host.call("POST", "/v1/hosts", Joined, request).host, token
         if changes:
-            self.admin.call(
-                "PATCH", f"/v1/admin/hosts/{host.id}", admin.Host, admin.HostChange(**changes)
-            )
+            self.change(host, **changes)
         return host
+
+    def change(self, host, **changes):
+        path = f"/v1/admin/hosts/{host.id}"
+        return self.admin.call("PATCH", path, admin.Host, admin.HostChange(**changes))
 
     def researcher(self, name, **changes):
         change = admin.AccountChange(token=secrets.token_hex(20), **changes)
@@ -90,7 +94,7 @@ class LiveServer:
     def grant(self, host, **changes):
         return self.ask(host, **changes)[1].grant
 
-    def beat(self, host, steps_done=None, **more):
+    def beat(self, host, /, steps_done=None, **more):
         beat = Heartbeat(steps_done=steps_done or {}, pipelines=1, **more)
         return host.call("POST", "/v1/heartbeat", HeartbeatReply, beat)
 
@@ -101,6 +105,11 @@ class LiveServer:
         with requests.Session() as session:
             session.trust_env = False
             return session.request(method, self.url + path, headers=headers, timeout=60, **options)
+
+    def cookies(self, token=None):
+        """Those of a browser that has signed in."""
+        form = {"token": token or self.token}
+        return dict(self.request("POST", "/sign-in", data=form, allow_redirects=False).cookies)
 
     def wait(self, seconds):
         """Time passes, with the server up."""

@@ -5,6 +5,7 @@ from collections import Counter
 from client.decide import events
 from client.decide.leases import UnitStage
 from client.decide.pipelines import Phase
+from client.decide.readings import FIRST
 from client.preferences import Loaded
 from client.preferences.schema import Preferences
 from harness.simulation import Card, Simulation
@@ -66,6 +67,10 @@ class Host(Simulation):
     def usual_count(self, seconds, device=GPU):
         seen = self.counts(seconds, device)
         return max(set(seen), key=seen.count)
+
+    @property
+    def project(self):
+        return self.state.projects[FIRST]
 
     @property
     def faults(self):

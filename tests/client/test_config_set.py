@@ -1,0 +1,89 @@
+import pytest
+from click.testing import CliRunner
+
+from client.home import Home
+from client.preferences import load_preferences
+from client.preferences.editing import write_first
+from client.preferences.settings import flatten
+from mlcrunch.cli import main
+
+
+def config_set(*arguments, status=0):
+    result = CliRunner().invoke(main, ["config", "set", *arguments], catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+@pytest.mark.parametrize(
+    ("before", "key", "value", "after"),
+    [
+        (
+            "# mine\ngpu:\n  max_load: 1  # why\n",
+            "gpu.max_load",
+            "50%",
+            "# mine\ngpu:\n  max_load: 50%  # why\n",
+        ),
+        ("GPU:\r\n    Tune: no\r\n", "gpu.mps", "on", "GPU:\r\n    mps: on\r\n    Tune: no\r\n"),
+        ("gpu: {tune: no} # a", "gpu.mps", "on", "gpu: {mps: on, tune: no} # a\n"),
+        ("gpu:  # a\n# b\n", "gpu.mps", "on", "gpu:  # a\n  mps: on\n# b\n"),
+        ("idle_minutes:\n", "idle_minutes", "5", "idle_minutes: 5\n"),
+        ("idle_minutes: soon\n", "idle_minutes", "5", "idle_minutes: 5\n"),
+        ("", "disk.max_used", "4 GB", "\ndisk:\n  max_used: 4 GB\n"),
+        (
+            "schedule:\n- sat\n- sun\n# b\nversion: 1\n",
+            "schedule",
+            "mon 22:00-07:00",
+            "schedule: 'mon 22:00-07:00'\n# b\nversion: 1\n",
+        ),
+        (
+            "gpu:\n  devices: {}\n",
+            "gpu.devices.0.enabled",
+            "no",
+            "gpu:\n  devices: {0: {enabled: no}}\n",
+        ),
+        (
+            "gpu:\n  #mps: false\ncpu:\n  #run_while_in_use: true\n",
+            "gpu.run_while_in_use",
+            "yes",
+            "gpu:\n  run_while_in_use: yes\n  #mps: false\ncpu:\n  #run_while_in_use: true\n",
+        ),
+    ],
+)
+def test_only_the_value_changes(before, key, value, after):
+    (path := Home.find().preferences).write_bytes(before.encode())
+    config_set(key, value)
+    assert path.read_bytes().decode() == after
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "cp1251"])
+def test_the_file_keeps_its_encoding(encoding):
+    (path := Home.find().preferences).write_bytes("# моё\nkeep_awake: no\n".encode(encoding))
+    config_set("keep_awake", "yes")
+    assert path.read_bytes().decode(encoding) == "# моё\nkeep_awake: yes\n"
+
+
+def test_every_key_of_the_first_file_is_set_on_its_own_line():
+    write_first(path := Home.find().preferences)
+    before, defaults = path.read_text(), load_preferences(path).preferences.model_dump()
+    for key, value in flatten(defaults):
+        config_set(key, str(value))
+    assert len(path.read_text().splitlines()) == len(before.splitlines())
+    assert load_preferences(path).preferences.model_dump(exclude_unset=True) == defaults
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "words"),
+    [
+        ("gpu.max_laod", "50%", "gpu.max_load"),
+        ("max_cores", "1", "Write cpu.max_cores"),
+        ("gpu", "off", "no preference 'gpu'"),
+        ("gpu.utilization_factor", "2", "between 0.001 and 1"),
+        ("idle_minutes", "-1", "idle_minutes"),
+        ("pause_for_programs", "[steam", "unmatched brackets"),
+        ("keep_awake", "yes\nrun_on_battery: yes", "expected true or false"),
+    ],
+)
+def test_a_mistake_is_named_and_changes_nothing(key, value, words):
+    (path := Home.find().preferences).write_text("# mine\n")
+    assert words in config_set(key, value, status=2)
+    assert path.read_text() == "# mine\n"

@@ -1,0 +1,122 @@
+"""The log, the history, `keep_awake`, and what `status` says of slow or finishing work."""
+
+import threading
+from contextlib import contextmanager
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import wakepy
+
+from client import history, journal, status
+from client.decide import events, rules
+from client.decide.readings import Controls, Pause
+from client.home import Home
+from client.machine.wakefulness import Wakefulness
+from client.membership import JoinedProject, Membership
+from client.pipeline import protocol
+from harness.programs import eventually
+from harness.simulation import Card
+from tests.support.simulated import Host, rising
+from workunits.wire.messages import Standing
+
+ENTRY = {"unit": "u", "ended_at": 0, "project": "p", "url": "u", "sweep": "s", "device": "CPU"}
+
+
+@pytest.fixture
+def home():
+    (found := Home.find()).state.mkdir(parents=True)
+    return found
+
+
+def test_following_the_log_loses_no_line_to_a_rotation_and_shows_none_in_part(home):
+    (path := journal.log_path(home)).write_bytes(b"1\n2\n3\n4 is hal")
+    assert list(journal.read_log(home, 2, follow=False)) == ["2", "3"]
+    lines = journal.read_log(home, 1, follow=True)
+    assert next(lines) == "3"
+    path.with_name("daemon.log.1").write_bytes(b"1\n2\n3\n4 is half\n")
+    path.write_bytes(b"5\n")
+    assert [next(lines), next(lines)] == ["4 is half", "5"]
+
+
+def test_the_history_is_bounded_and_outlasts_a_line_that_was_cut(home, monkeypatch):
+    monkeypatch.setattr(history, "MOST_BYTES", 3000)
+    for runs in range(50):
+        history.add(home, history.Entry(**ENTRY, runs=runs, seconds=1, outcome="", credit_flop=1))
+        with (home.state / "history.jsonl").open("ab") as file:
+            file.write(b'\n{"format": "hist')
+    kept = [entry.runs for entry in history.read(home)]
+    assert 5 < len(kept) < 20
+    assert kept == list(range(50 - len(kept), 50))
+
+
+@pytest.mark.parametrize(
+    ("preferences", "readings", "has_work", "awake"),
+    [
+        ({"keep_awake": True}, {}, True, True),
+        ({}, {}, True, False),
+        ({"keep_awake": True}, {}, False, False),
+        ({"keep_awake": True, "run_on_battery": True}, {"on_battery": True}, True, False),
+        ({"keep_awake": True}, {"controls": Controls({"all": Pause()})}, True, False),
+    ],
+)
+def test_the_machine_stays_awake_only_with_work_and_mains_power(
+    preferences, readings, has_work, awake
+):
+    host = Host(preferences=preferences)
+    host.workload = host.workload if has_work else lambda _: None
+    host.run(60)
+    host.read(**readings)
+    assert rules.must_stay_awake(host.state) == awake
+
+
+@pytest.mark.parametrize("active", [True, False])
+def test_wakepy_is_held_once_and_released_and_a_failure_is_told(monkeypatch, active):
+    held = []
+
+    @contextmanager
+    def running(**_):
+        held.append(threading.get_ident())
+        yield SimpleNamespace(active=active)
+        held.remove(threading.get_ident())
+
+    monkeypatch.setattr(wakepy.keep, "running", running)
+    (wakefulness := Wakefulness()).keep(awake=True)
+    wakefulness.keep(awake=True)
+    assert len(eventually(held.copy)) == 1
+    wakefulness.keep(awake=False)
+    eventually(lambda: not held)
+    assert (wakefulness.problem is None) == active
+
+
+def pipelines_of(host):
+    return status.describe(host.state, {}, {}).devices[0].pipelines
+
+
+def test_a_unit_that_will_end_by_its_time_shows_that_progress():
+    host = Host({"cpu": Card(rising(1, each=1))}, cores=1)
+    host.run(310)
+    [unit], [shown] = host.state.units.values(), pipelines_of(host)
+    assert unit.steps_done / unit.grant.steps < 0.001
+    assert (shown.progress, shown.seconds_left) == pytest.approx((0.5, 300), rel=0.05)
+
+
+def test_a_pipeline_that_is_slow_to_start_says_why():
+    host = Host({"cpu": Card(rising(1))}, cores=1, start_seconds=500)
+    host.run(30)
+    assert [(own.state, own.note) for own in pipelines_of(host)] == [("starting", None)]
+    host.send(events.PipelineMessage(1, protocol.Busy()))
+    assert "testing its engines" in pipelines_of(host)[0].note
+    host.read(starved=True)
+    assert "other programs are using every core" in pipelines_of(host)[0].note
+
+
+@pytest.mark.parametrize(("version", "told"), [("0.10.0", True), ("0.2.0", False), ("", False)])
+def test_the_status_says_when_the_server_is_newer_and_when_work_is_finishing(home, version, told):
+    (host := Host()).project.standing = Standing(server_version=version)
+    host.run(60)
+    host.send(events.HostRead(replace(host.readings, controls=Controls(finishing=True))))
+    joined = JoinedProject("", home.state, Membership(address="http://a", token=""))
+    shown = status.describe(host.state, {"": joined}, {})
+    assert (shown.finishing, shown.reason) == (True, None)
+    assert any(f"runs mlcrunch {version}" in warning for warning in shown.warnings) == told

@@ -1,0 +1,158 @@
+"""Joining and leaving: the volunteer's key, several projects, and a server that moves."""
+
+import json
+import re
+
+import pytest
+from click.testing import CliRunner
+
+from client import membership, volunteer_key
+from client.home import Home
+from client.store import ProjectStore
+from mlcrunch.cli import main
+from server_stub.ledger.access import hash_secret
+from server_stub.storage.tables import HostRow, ProjectRow, VolunteerRow
+from tests.support.builders import blobs_sweep
+from tests.support.hosting import Borrowed
+from workunits.wire.transport import Transport
+
+
+def mlcrunch(*arguments, status=0):
+    result = CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result.output
+
+
+def join(live, *more, status=0):
+    return mlcrunch("join", live.url, "--invite", live.invite, *more, status=status)
+
+
+def as_host(live):
+    [own] = (own for own in membership.joined(Home.find()) if own.url == live.url)
+    host = Transport(live.url, own.membership.token)
+    host.id = live.rows(HostRow, token_hash=hash_secret(own.membership.token))[0].id
+    return host
+
+
+def key_in(output):
+    return re.search(r"Your key: (\w+)", output)[1]
+
+
+def hold_a_unit(live, tmp_path):
+    live.submit(blobs_sweep(tmp_path))
+    work = Borrowed(live, as_host(live))
+    [project] = (own for own in membership.joined(Home.find()) if own.url == live.url)
+    (folder := ProjectStore(project.folder).unit(work.id)).path.mkdir(parents=True)
+    folder.record_grant(work.grant, "cpu")
+    return folder.path
+
+
+def test_the_same_key_is_the_same_volunteer_after_a_reinstall_and_earns_no_trust(
+    local, tmp_path, monkeypatch
+):
+    key = key_in(join(local, "--name", "first", "--team", "The Team"))
+    assert "Your key" not in join(local)
+    local.submit(blobs_sweep(tmp_path))
+    Borrowed(local, as_host(local)).finish()
+    with local.storage.database.writing() as session:
+        session.get(HostRow, 1).trusted = True
+    monkeypatch.setenv("MLCRUNCH_HOME", str(tmp_path / "reinstalled"))
+    assert "by --invite only" in mlcrunch("join", local.url, "--key", key, status=2)
+    welcome = join(local, "--key", f" {key[:9].upper()}-{key[9:]} ")
+    assert re.search(r"You are first, of the team The Team, with [0-9.]+ .FLOP of credit", welcome)
+    old, new = local.rows(HostRow)
+    assert (new.volunteer_id, new.trusted, new.audits_passed) == (old.volunteer_id, False, 0)
+    assert local.beat(as_host(local)).standing.volunteer.credit_flop == old.credit_flop > 0
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda k: k[:-1], lambda k: k[1] + k[0] + "f" + k[3:], lambda k: "", lambda k: "é" * 36],
+)
+def test_a_mistyped_key_is_refused_and_makes_no_new_volunteer(local, damage):
+    key = volunteer_key._with_check("0123456789abcdef" * 2)
+    assert "mistyped" in join(local, "--key", damage(key), status=2)
+    assert local.rows(VolunteerRow) == []
+
+
+def test_a_host_that_is_given_another_key_takes_its_credit_along(local, tmp_path):
+    old = key_in(join(local))
+    local.submit(blobs_sweep(tmp_path))
+    Borrowed(local, as_host(local)).finish()
+    before = local.beat(as_host(local)).standing.volunteer
+    assert old in join(local, "--key", volunteer_key.new_key())
+    after = local.beat(as_host(local)).standing.volunteer
+    assert (after.credit_flop, after.page != before.page) == (before.credit_flop, True)
+
+
+def test_a_second_project_is_added_with_its_own_token_and_its_own_secret(local, other, tmp_path):
+    key = key_in(join(local))
+    unit = hold_a_unit(local, tmp_path)
+    join(other, "--share", 25)
+    listed = json.loads(mlcrunch("projects", "--json"))
+    assert [(own["url"], own["share"]) for own in listed] == [(local.url, 100), (other.url, 25)]
+    assert unit.exists()
+    for table, column in ((HostRow, "token_hash"), (VolunteerRow, "secret_hash")):
+        assert len({getattr(live.rows(table)[0], column) for live in (local, other)}) == 2
+    assert key.encode() not in b"".join(p.read_bytes() for p in local.folder.glob("*.sqlite*"))
+
+    assert "Give one of" in mlcrunch("leave", "elsewhere", status=2)
+    assert "handed back 1 unit" in mlcrunch("leave", local.url + "/")
+    assert [own.url for own in membership.require_projects(Home.find())] == [other.url]
+    assert (list(membership.join_listed(Home.find())), unit.exists()) == ([], False)
+    assert [live.rows(HostRow)[0].state for live in (local, other)] == ["left", "stopped"]
+    mlcrunch("leave")
+    assert "Your key" not in join(other)
+    assert len(other.rows(VolunteerRow)) == 1
+
+
+def test_a_new_address_is_taken_only_with_moved_and_keeps_the_host_and_its_work(
+    local, other, tmp_path
+):
+    join(other)
+    join(local, "--share", 7)
+    unit, moved = hold_a_unit(local, tmp_path), local.url.replace("127.0.0.1", "localhost")
+    assert "add --moved" in mlcrunch("join", moved, "--invite", local.invite, status=2)
+    assert "Moved to" in mlcrunch("join", moved, "--moved")
+    listed = json.loads(mlcrunch("projects", "--json"))
+    assert [(own["url"], own["share"]) for own in listed] == [(other.url, 100), (moved, 7)]
+    assert (len(local.rows(HostRow)), unit.exists()) == (1, True)
+    assert list(membership.join_listed(Home.find())) == []
+
+
+def test_a_token_goes_to_no_other_project_even_with_moved(local, other):
+    join(local)
+    assert "none of this host's projects" in join(other, "--moved", status=2)
+    assert other.rows(HostRow) == []
+
+
+def test_a_server_that_claims_another_projects_id_is_not_told_the_secret(local, other):
+    join(local)
+    with local.storage.database.reading() as real, other.storage.database.writing() as false:
+        false.get(ProjectRow, 1).info = real.get(ProjectRow, 1).info
+    join(other, status=2)
+    assert other.rows(VolunteerRow) == []
+
+
+def test_a_failed_join_changes_nothing(local, other):
+    join(local)
+    assert "does not know this invite" in mlcrunch("join", other.url, "--invite", "x", status=2)
+    assert [own.url for own in membership.joined(Home.find())] == [local.url]
+    assert list(membership.join_listed(Home.find())) == []
+
+
+def test_a_container_keeps_its_host_by_a_variable_and_a_new_machine_joins_every_project(
+    local, other, monkeypatch
+):
+    monkeypatch.setenv("MLCRUNCH_MACHINE", "box")
+    join(local)
+    join(other, "--share", 0)
+    first = membership.joined(Home.find())
+    monkeypatch.setattr("socket.gethostname", lambda: "recreated")
+    assert membership.require_projects(Home.find()) == first
+    monkeypatch.delenv("MLCRUNCH_MACHINE")
+    second = membership.require_projects(Home.find())
+    assert [own.membership.share for own in second] == [100, 0]
+    assert [(len(own.rows(HostRow)), len(own.rows(VolunteerRow))) for own in (local, other)] == [
+        (2, 1)
+    ] * 2

@@ -1,0 +1,189 @@
+"""BOINC's GUI RPC protocol, over loopback. tests/end_to_end has the real `boinccmd`."""
+
+import hashlib
+import socket
+from collections import deque
+from xml.etree import ElementTree
+
+import pytest
+
+from client import controls
+from client.decide.readings import Pause
+from client.home import Home
+from client.journal import Line
+from client.monitors import Monitors, listener, password_file
+from client.preferences.schema import MonitorPreferences, Preferences
+from client.status import ProjectStatus, Status, UnitStatus
+from workunits.errors import SettingError
+from workunits.spec.schema import parse
+
+NAME = "</project_name><x>&amp; ]]> \x03\n\u200d é"
+SHOWN = NAME.replace("\x03\n", "  ")
+UNIT = {"id": "a" * 32, "project": "", "runs": 1, "stage": "training", "device": "CPU"}
+STATUS = Status(
+    running=True,
+    server="http://a",
+    projects=[ProjectStatus(id="", url="http://a", title=NAME, share=100)],
+    held=[UnitStatus(**UNIT, sweep=NAME, gpu=False, pid=1, progress=0.25, deadline=0, flop=1)],
+)
+
+
+class Monitor:
+    def __init__(self, port, source="127.0.0.1"):
+        self.socket = socket.create_connection(("127.0.0.1", port), 30, (source, 0))
+
+    def send(self, data):
+        """The reply, or None if the connection is closed instead."""
+        reply = b""
+        try:
+            self.socket.sendall(data)
+            while not reply.endswith(b"\x03"):
+                if not (more := self.socket.recv(65536)):
+                    return None
+                reply += more
+        except ConnectionError:
+            return None
+        return ElementTree.fromstring(reply[:-1])
+
+    def call(self, xml):
+        return self.send(f"<boinc_gui_rpc_request>\n{xml}\n</boinc_gui_rpc_request>\n\x03".encode())
+
+    def sign_in(self, password=None):
+        password = (
+            password_file(Home.find().preferences).read_text() if password is None else password
+        )
+        digest = hashlib.md5((self.call("<auth1/>").findtext("nonce") + password).encode())
+        return self.call(f"<auth2><nonce_hash>{digest.hexdigest()}</nonce_hash></auth2>")[0].tag
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+@pytest.fixture
+def served():
+    (home := Home.find()).state.mkdir(parents=True)
+    monitors = Monitors(home, deque([Line(1, 0, "first", False), Line(2, 0, NAME, True)]), None)
+    monitors.port = free_port()
+    monitors.wanted = parse(Preferences, {"monitors": {"enabled": True, "port": monitors.port}})
+    monitors.update(monitors.wanted, STATUS)
+    yield monitors
+    monitors.close()
+
+
+@pytest.fixture
+def monitor(served):
+    connected = Monitor(served.port)
+    assert connected.sign_in() == "authorized"
+    return connected
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "<get_state/>",
+        "<exchange_versions/>",
+        "<quit/>",
+        "<set_run_mode><never/></set_run_mode>",
+        "<auth2><nonce_hash/></auth2>",
+    ],
+)
+def test_nothing_is_answered_without_the_password(served, call):
+    assert [child.tag for child in Monitor(served.port).call(call)] == ["unauthorized"]
+    assert not controls.read_controls(Home.find()).pauses
+
+
+def test_a_wrong_password_ends_the_connection_and_an_empty_file_admits_no_one(served):
+    assert (wrong := Monitor(served.port)).sign_in("guess") == "unauthorized"
+    assert wrong.call("<auth1/>") is None
+    (path := password_file(Home.find().preferences)).write_bytes(b"\xef\xbb\xbfown words\r\n")
+    assert Monitor(served.port).sign_in("own words") == "authorized"
+    path.write_text("\n")
+    assert Monitor(served.port).sign_in("") == "unauthorized"
+
+
+def test_names_stay_text(monitor):
+    state = monitor.call("<get_state/>")
+    assert [own.tag for own in state[0]][1:6] == [
+        "project",
+        "app",
+        "app_version",
+        "workunit",
+        "result",
+    ]
+    assert state.findtext(".//project_name") == state.findtext(".//user_friendly_name") == SHOWN
+    [message] = monitor.call("<get_messages><seqno>1</seqno></get_messages>").iter("body")
+    assert message.text == SHOWN
+
+
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [
+        (
+            "<set_global_prefs_override><run_on_batteries/></set_global_prefs_override>",
+            "unrecognized op",
+        ),
+        ("<project_attach><project_url>http://b</project_url></project_attach>", "unrecognized op"),
+        (
+            "<project_suspend><project_url>http://b/</project_url></project_suspend>",
+            "No such project",
+        ),
+        ("<set_run_mode/>", "Missing mode"),
+        ("<set_run_mode><never/><duration>nan</duration></set_run_mode>", "Invalid duration"),
+        ("<get_state>", "malformed request"),
+        ("", "malformed request"),
+    ],
+)
+def test_a_bad_call_gets_boincs_error_reply(monitor, call, error):
+    assert monitor.call(call).findtext("error") == error
+    assert monitor.call("<get_results/>").findtext(".//fraction_done") == "0.250000"
+
+
+def test_entities_large_requests_silence_and_crowds_are_refused(served, monitor, monkeypatch):
+    entity = (
+        b'<!DOCTYPE a [<!ENTITY b "c">]><boinc_gui_rpc_request><auth1/></boinc_gui_rpc_request>'
+    )
+    assert monitor.send(entity + b"\x03").findtext("error") == "malformed request"
+    assert monitor.send(b" " * 2 * listener.MOST_REQUEST_BYTES) is None
+    crowd = [Monitor(served.port) for _ in range(listener.MOST_CONNECTIONS + 1)]
+    assert sum(own.call("<auth1/>") is not None for own in crowd) == listener.MOST_CONNECTIONS
+    served.close()
+    monkeypatch.setattr(listener, "PASSWORD_SECONDS", 0.1)
+    served._retry_at = 0
+    served.update(served.wanted, STATUS)
+    assert Monitor(served.port).send(b"<boinc") is None
+
+
+def test_a_monitor_can_only_pause_and_resume(monitor):
+    def pauses_after(mode, call="set_run_mode"):
+        assert monitor.call(f"<{call}>{mode}</{call}>")[0].tag == "success"
+        return controls.read_controls(Home.find()).pauses
+
+    assert pauses_after("<never/><duration>60</duration>")["all"].seconds == 60
+    assert pauses_after("<restore/>") == {}
+    assert pauses_after("<never/>", "set_gpu_mode") == {"gpu": Pause()}
+    assert pauses_after("<never/><duration>60</duration>", "set_gpu_mode") == {"gpu": Pause()}
+    assert pauses_after("<always/>") == {"gpu": Pause()}
+    assert pauses_after("<always/>", "set_gpu_mode") == {}
+    assert controls.read_controls(Home.find()) == controls.Controls()
+    assert not Home.find().preferences.exists()
+
+
+@pytest.mark.linux
+def test_only_loopback_and_the_allowed_may_connect(served):
+    assert Monitor(served.port, "127.0.0.2").call("<auth1/>") is None
+    allowing = parse(MonitorPreferences, {"allow": "10.0.0.0/24, 192.168.1.7"})
+    addresses = [listener.listening_address(own) for own in (MonitorPreferences(), allowing)]
+    assert addresses == ["127.0.0.1", "0.0.0.0"]
+    peers = ("127.0.0.1", "10.0.0.9", "192.168.1.7", "192.168.1.8", "10.0.1.9")
+    assert [listener.is_allowed(peer, allowing.allow) for peer in peers] == [True] * 3 + [False] * 2
+    with pytest.raises(SettingError, match=r"but found '10\.0\.0'"):
+        parse(MonitorPreferences, {"allow": ["10.0.0"]})
+
+
+def test_a_port_that_is_taken_is_a_warning_and_turning_monitors_off_closes_it(served, monitor):
+    (second := Monitors(Home.find(), deque(), None)).update(served.wanted, STATUS)
+    assert "change monitors.port" in second.problem
+    served.update(Preferences(), STATUS)
+    assert monitor.call("<get_state/>") is None
