@@ -3,6 +3,7 @@
 import itertools
 import logging
 import os
+import re
 import shutil
 import time
 from collections import deque
@@ -25,7 +26,7 @@ from workunits.quantities import counted, show_flop
 log = logging.getLogger(__name__)
 
 LOG_BYTES, OLD_LOGS = 1_000_000, 3
-_ROUTINE_REASONS = (ASKING, DOWNLOADING)
+_ROUTINE = re.compile(f"{re.escape(ASKING)}|{re.escape(DOWNLOADING)}")
 _RECENT_LINES, _FOLLOW_SECONDS = 2000, 0.25
 
 
@@ -128,7 +129,7 @@ class Journal:
         for warning in (new for new in after.warnings if new not in before.warnings):
             log.warning("%s", warning)
         reasons = [own.reason and own.reason.split(", for ")[0] for own in (before, after)]
-        routine = after.reason in (after.trouble, *_ROUTINE_REASONS)
+        routine = after.reason == after.trouble or _ROUTINE.search(after.reason or "")
         if after.reason and reasons[0] != reasons[1] and not routine and after.reason != self._told:
             log.info("%s", after.reason)
             self._told = after.reason

@@ -50,6 +50,7 @@ class Membership(_Addressed, frozen=True):
     confirmed: bool = True  # The server has taken the token.
     leaving: bool = False  # The daemon must let go of the project's files.
     info: ProjectInfo = ProjectInfo()
+    name: str = ""  # of the host, if the volunteer has chosen one
 
 
 _LISTING = Format("project", 1, _Listing)
@@ -146,7 +147,8 @@ def join(
         request = JoinRequest(
             invite=printable(invite.strip()[:200]),
             token=project.membership.token,
-            name=(name or socket.gethostname())[:200],
+            name=(name or _usual_name(home))[:200],
+            renaming=bool(name),
             volunteer=volunteer_key.secret_for(key, info.id) if key and info.id else None,
             team=team and team[:200],
         )
@@ -154,7 +156,13 @@ def join(
     former_url = None if project.url == url else project.url
     share = project.membership.share if share is None else share
     changes = {"address": address, "share": share, "info": info, "confirmed": True}
+    changes["name"] = name or project.membership.name
     return Welcome(update(home, project, leaving=False, **changes), reply, former_url)
+
+
+def _usual_name(home: Home) -> str:
+    chosen = (project.membership.name for project in joined(home))
+    return next(filter(None, chosen), socket.gethostname())
 
 
 def _ask_about(transport: Transport) -> ProjectInfo:

@@ -28,7 +28,7 @@ def reason(state: HostState) -> str | None:
 
 
 def report_for(state: HostState, project: Project) -> HostReport:
-    """An operator learns neither of the volunteer's other projects, nor of their programs."""
+    """It names none of the volunteer's other projects, and none of their programs."""
     served = {pipeline.unit.project for pipeline in state.training if pipeline.unit}
     if project.id in served:
         return HostReport(state="training")

@@ -30,8 +30,8 @@ def _short(context: click.Context, parameter: click.Parameter, text: str | None)
 @click.option(
     "--name",
     default="",
-    help="This machine's name, which a new volunteer also gets on the public leaderboard.  "
-    "[default: the host name]",
+    help="This machine's name. Your first machine's is also yours on the public leaderboard.  "
+    "[default: the name given before, or else the host name]",
 )
 @click.option("--key", metavar="KEY", help="The key that your first `join` printed.")
 @click.option("--team", metavar="NAME", callback=_short, help="The team to earn credit for.")
@@ -54,7 +54,7 @@ def join(
 ) -> None:
     """Make this machine a host of the project at URL.
 
-    It goes on working for any other projects. Run this again to change the share, team or key.
+    It goes on working for any other projects. Run this again to change the name, team, share or key.
     """
     from client import membership, service_network, volunteer_key
     from client.home import Home

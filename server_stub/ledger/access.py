@@ -59,6 +59,8 @@ def join(session: Session, request: JoinRequest, now: float) -> HostRow:
         session, host, request.volunteer and hash_secret(request.volunteer)
     )
     host.volunteer_id = owner.id
+    if known and request.renaming and (name := request.name.strip()):
+        owner.name, host.name = name if owner.name == host.name else owner.name, name
     if request.team is not None:
         volunteers.set_team(owner, request.team)
     if not known:

@@ -156,3 +156,9 @@ def test_a_container_keeps_its_host_by_a_variable_and_a_new_machine_joins_every_
     assert [(len(own.rows(HostRow)), len(own.rows(VolunteerRow))) for own in (local, other)] == [
         (2, 1)
     ] * 2
+
+
+def test_a_chosen_name_can_be_changed_and_goes_to_the_next_project(local, other):
+    assert "You are before." in join(local, "--name", "before")
+    assert "You are after." in join(local, "--name", "after")
+    assert all("You are after." in join(live) for live in (local, other))

@@ -66,6 +66,7 @@ class JoinRequest(Message):
     token: Word = Field(min_length=32)  # the host picks it, so that joining may be repeated
     name: Word
     volunteer: Sha256 | None = None  # a secret, made from the volunteer's key for this project
+    renaming: bool = False  # A host that is known takes this name too.
     team: Word | None = None  # None keeps the volunteer's team, and empty text leaves it
 
 
