@@ -54,7 +54,7 @@ def join(
 ) -> None:
     """Make this machine a host of the project at URL.
 
-    It goes on working for any other projects. Run this again to change the name, team, share or key.
+    It goes on working for any other projects. Run it again to change a name, team, share or key.
     """
     from client import membership, service_network, volunteer_key
     from client.home import Home

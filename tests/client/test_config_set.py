@@ -24,7 +24,7 @@ def config_set(*arguments, status=0):
             "# mine\ngpu:\n  max_load: 50%  # why\n",
         ),
         ("GPU:\r\n    Tune: no\r\n", "gpu.mps", "on", "GPU:\r\n    mps: on\r\n    Tune: no\r\n"),
-        ("gpu: {tune: no} # a", "gpu.mps", "on", "gpu: {mps: on, tune: no} # a\n"),
+        ("gpu: {tune: no} # a", "gpu.mps", "on", "gpu: {tune: no, mps: on} # a\n"),
         ("gpu:  # a\n# b\n", "gpu.mps", "on", "gpu:  # a\n  mps: on\n# b\n"),
         ("idle_minutes:\n", "idle_minutes", "5", "idle_minutes: 5\n"),
         ("idle_minutes: soon\n", "idle_minutes", "5", "idle_minutes: 5\n"),

@@ -119,7 +119,7 @@ def test_heartbeats_name_a_proof_only_while_the_host_works():
 
     def named():
         host.project.heartbeat_at = 0
-        [order] = projects.heartbeat(host.state, host.now)
+        [order] = projects.heartbeats(host.state, host.now)
         host.project.awaiting_heartbeat = False
         return order.beat.proving
 

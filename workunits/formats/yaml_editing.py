@@ -26,8 +26,10 @@ def with_value(text: str, keys: Sequence[str], value: str) -> str:
         entries = node.value if isinstance(node, yaml.MappingNode) else []
         found = next((pair for pair in entries if pair[0].value.lower() == key.lower()), None)
         if found is None and isinstance(node, yaml.MappingNode) and node.flow_style:
-            at, added = node.start_mark.index + 1, _nested(keys[depth:], value)[1:-1]
-            return f"{text[:at]}{added}{', ' * bool(entries)}{text[at:]}"
+            at = _end_of(entries[-1][1]) if entries else node.start_mark.index + 1
+            return (
+                f"{text[:at]}{', ' * bool(entries)}{_nested(keys[depth:], value)[1:-1]}{text[at:]}"
+            )
         if found is None:
             indent = " " * entries[0][0].start_mark.column if entries else indent
             return _added(text, start, indent, keys[depth:], value, newline)
