@@ -93,7 +93,11 @@ def test_a_result_is_delivered_once_wherever_the_daemon_is_killed(local, shell):
 @pytest.fixture
 def proxied(local, tmp_path, monkeypatch):
     """A daemon's shell that reaches the server through a proxy, and never pauses."""
-    monkeypatch.setattr(transfers, "time", SimpleNamespace(sleep=lambda _: time.sleep(0.001)))
+    monkeypatch.setattr(
+        transfers,
+        "time",
+        SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: time.sleep(0.001)),
+    )
     monkeypatch.setattr("workunits.wire.transport._MAX_BACKOFF_SECONDS", 0)
     local.submit(blobs_sweep(tmp_path))
     with closing(FaultyProxy(int(local.url.rpartition(":")[2]))) as proxy:
@@ -145,7 +149,9 @@ def test_a_refused_result_is_dropped_only_once_the_server_says_that_it_is_settle
 def test_only_the_server_itself_can_turn_a_daemon_away(local, shell):
     with local.storage.database.writing() as session:
         session.get(HostRow, 1).token_hash = "another"
-    assert isinstance(shell.lease(), events.StopRequested)
+    shell.transfers.carry_out(orders.RequestLease("cpu", lease_request()))
+    assert shell.events.get(timeout=60).rejected
+    shell.transfers.close()
 
 
 @pytest.mark.parametrize("status", [401, 403, 404, 413, 302])
