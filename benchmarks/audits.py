@@ -124,7 +124,7 @@ def _audit(workloads: Sequence[Workload], host: Host) -> Counter[str]:
                     rows = work.dataset.splits["validation"]
                     result = replace(end, weights=end.result)
                     loss = float(host.server.open(shape, [run], [result]).evaluate(rows).loss[0])
-                    wrong = false_claim(shape, run, end, loss, rows)
+                    wrong = false_claim(shape, run, end, loss, rows, host.server)
                     counts.update(scores=1, strikes=int(wrong is not None))
     return counts
 

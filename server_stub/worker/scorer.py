@@ -118,38 +118,47 @@ def _score_shape(
             if scores.accuracy is not None:
                 own[f"{prefix}_accuracy"] = float(scores.accuracy[index])
         if ranking.metrics:
-            found = _metrics(shape, runs, states, own_rows, ranking.metrics)
+            found = _metrics(shape, runs, states, own_rows, ranking.metrics, method)
             for own, values in zip(figures, found, strict=True):
                 own |= {f"{prefix}_{name}": value for name, value in values.items()}
     outcomes = {}
     for one, state, own in zip(finished, states, figures, strict=True):
         claim = None
         if ranking.validated:
-            claim = false_claim(shape, one.run, state, own["val_loss"], rows["val"])
+            claim = false_claim(shape, one.run, state, own["val_loss"], rows["val"], method)
         outcomes[one.id] = worker_queues.Outcome(one.states, own, false_claim=claim)
     return outcomes
 
 
 def _metrics(
-    shape: Shape, runs: Sequence[Run], states: Sequence[State], rows: AnyRows, names: Sequence[str]
+    shape: Shape,
+    runs: Sequence[Run],
+    states: Sequence[State],
+    rows: AnyRows,
+    names: Sequence[str],
+    method: Method,
 ) -> Iterator[dict[str, float]]:
     """Each run's metrics. They need all of a run's predictions at once, so few runs go together."""
     at_once = max(1, _HELD_PREDICTIONS // (len(rows) * math.prod(shape.network.output)))
     for first in range(0, len(runs), at_once):
-        stack = _open_results(shape, runs[first : first + at_once], states[first : first + at_once])
+        stack = _open_results(
+            shape, runs[first : first + at_once], states[first : first + at_once], method
+        )
         assert isinstance(stack, HostStack)  # as every engine for the CPU is
         outputs, y = predict_all(stack.models.predict, shape, rows)
         yield from (metrics.measure(shape, own.astype(np.float64), y, names) for own in outputs)
 
 
 def _open_results(
-    shape: Shape, runs: Sequence[Run], states: Sequence[State], method: Method | None = None
+    shape: Shape, runs: Sequence[Run], states: Sequence[State], method: Method
 ) -> Stack:
     results = [replace(state, weights=state.result) for state in states]
-    return (method or choose(shape)).open(shape, runs, results)
+    return method.open(shape, runs, results)
 
 
-def false_claim(shape: Shape, run: Run, state: State, loss: float, rows: AnyRows) -> str | None:
+def false_claim(
+    shape: Shape, run: Run, state: State, loss: float, rows: AnyRows, method: Method
+) -> str | None:
     """Describe how the host's validation loss is wrong, or return None if it may be honest.
 
     The check is skipped if a tiny change to the weights moves the loss by a hundredth of the
@@ -159,6 +168,7 @@ def false_claim(shape: Shape, run: Run, state: State, loss: float, rows: AnyRows
     if not (error := abs(claimed - loss)) > _RELATIVE_TOLERANCE * abs(loss) + _ABSOLUTE_TOLERANCE:
         return None
     control = replace(state, weights=nudged(state.result), best=state.best[:0])
-    if not abs(_open_results(shape, [run], [control]).evaluate(rows).loss[0] - loss) < error / 100:
+    nudged_loss = _open_results(shape, [run], [control], method).evaluate(rows).loss[0]
+    if not abs(nudged_loss - loss) < error / 100:
         return None
     return f"it reported a validation loss of {claimed:.4g} for weights whose loss is {loss:.4g}"
