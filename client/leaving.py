@@ -14,10 +14,10 @@ from client.membership import NOT_JOINED, JoinedProject
 from client.orphans import kill_orphans
 from client.store import ProjectStore, Store
 from client.transfers import send_report
-from workunits.errors import InputError, MlcrunchError
+from workunits.errors import InputError, MlcrunchError, UnavailableError
 from workunits.system.files import when_free
 from workunits.wire.messages import Fault, Heartbeat, HeartbeatReply, Joined, Proof, Receipt
-from workunits.wire.transport import RefusedError, Transport, UnavailableError
+from workunits.wire.transport import RefusedError, Transport
 
 _STOP_SECONDS = 90.0  # A pipeline may take a minute to write a large checkpoint.
 

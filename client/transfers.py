@@ -26,7 +26,7 @@ from client.home import Home
 from client.membership import JoinedProject, refresh
 from client.store import ProjectStore
 from workunits import VERSION
-from workunits.errors import MlcrunchError
+from workunits.errors import MlcrunchError, UnavailableError
 from workunits.system.files import write_whole
 from workunits.wire import messages
 from workunits.wire.messages import Fault, Receipt
@@ -35,7 +35,6 @@ from workunits.wire.transport import (
     Meter,
     RefusedError,
     Transport,
-    UnavailableError,
     unmetered,
 )
 

@@ -24,7 +24,7 @@ from pydantic import (
 
 from mlcrunch.progress import Tracker, untracked
 from mlcrunch.results import ResultsFolder
-from workunits.errors import InputError, MlcrunchError
+from workunits.errors import InputError, MlcrunchError, UnavailableError
 from workunits.reports.tables import Curve, curve_of, result_columns
 from workunits.spec.schema import parse
 from workunits.spec.shape import Task
@@ -46,7 +46,7 @@ from workunits.wire.messages import (
     SweepList,
     SweepProgress,
 )
-from workunits.wire.transport import RefusedError, Transport, UnavailableError
+from workunits.wire.transport import RefusedError, Transport
 
 if TYPE_CHECKING:
     from torch import nn

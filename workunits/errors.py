@@ -61,6 +61,14 @@ def under(*keys: str | int) -> Iterator[None]:
         raise SettingError(keys, str(error)) from None
 
 
+class UnavailableError(MlcrunchError):
+    """The server can't be reached, or can't answer now. The same request may work later."""
+
+    def __init__(self, message: str, retry_after_seconds: float = 0.0) -> None:
+        super().__init__(message)
+        self.retry_after_seconds = retry_after_seconds
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """Return a sentence that helps to correct a word that is not among the choices."""
     choices = sorted(choices)

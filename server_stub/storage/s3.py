@@ -18,10 +18,10 @@ from botocore.exceptions import BotoCoreError, ClientError
 from pydantic import BaseModel
 
 from server_stub.storage.blobs import BlobStore, DamagedBlobError, missing
-from workunits.errors import InputError
+from workunits.errors import InputError, UnavailableError
 from workunits.system.files import publish, sha256_of
 from workunits.wire.address import split_site
-from workunits.wire.transport import RefusedError, Transport, UnavailableError
+from workunits.wire.transport import RefusedError, Transport
 
 log = logging.getLogger(__name__)
 

@@ -15,9 +15,9 @@ from tests.support.intranet import (
     serving,
     set_variables,
 )
-from workunits.errors import MlcrunchError
+from workunits.errors import MlcrunchError, UnavailableError
 from workunits.wire.messages import Receipt
-from workunits.wire.transport import Transport, UnavailableError
+from workunits.wire.transport import Transport
 
 FILE_VARIABLES = ["SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"]
 

@@ -6,26 +6,23 @@ import hashlib
 import io
 import json
 import math
-import os
-import re
-import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, TypeVar
-from urllib.parse import unquote, urljoin, urlsplit
+from urllib.parse import urljoin
 
 import requests
 import tenacity
 from pydantic import BaseModel, ValidationError
 
-from workunits.errors import InputError, MlcrunchError
+from workunits.errors import InputError, MlcrunchError, UnavailableError
 from workunits.system.files import publish, sha256_of
 from workunits.text import printable
 from workunits.wire.address import split_address, split_site, with_scheme_hint
 from workunits.wire.messages import HASH_HEADER, REFUSAL_HEADER, Received
-from workunits.wire.network_variables import bundle_variable, describe_authorities, describe_proxy
+from workunits.wire.session import PROXY_FORM, Pinned, Session, describe_failure
 
 PIECE_BYTES = 8_000_000  # the most of an upload that a broken connection can cost
 _TIMEOUT_SECONDS = (10, 60)  # to connect, and between bytes
@@ -33,24 +30,10 @@ _MAX_BACKOFF_SECONDS = 30
 _MAX_RETRY_AFTER_SECONDS = 3600
 _CHUNK_BYTES = 1 << 16
 _CORRUPT_TRIES = 3
-_LOOPBACK = ("127.0.0.1", "localhost", "::1")
-_PROXY_SCHEMES = ("http", "https", "socks4", "socks4a", "socks5", "socks5h")
-_PROXY_FORM = (
-    "Write the proxy as http://HOST:PORT or http://USER:PASSWORD@HOST:PORT, with punctuation in "
-    "the name and the password percent-encoded, such as %2F for a slash."
-)
 
 T = TypeVar("T")
 ReplyT = TypeVar("ReplyT", bound=BaseModel)
 Meter = Callable[[int], None]  # told of each chunk's bytes; it may sleep, to limit the rate
-
-
-class UnavailableError(MlcrunchError):
-    """The server can't be reached, or can't answer now. The same request may work later."""
-
-    def __init__(self, message: str, retry_after_seconds: float = 0.0) -> None:
-        super().__init__(message)
-        self.retry_after_seconds = retry_after_seconds
 
 
 class RefusedError(InputError):
@@ -88,9 +71,9 @@ class Transport:
     ) -> None:
         self.url, fingerprint = split_address(address)
         self._reply_bytes, self._bearer = reply_bytes, _Bearer(token)
-        self._session = _Session()
+        self._session = Session()
         if fingerprint:
-            self._session.mount(f"{self.url}/", _Pinned(fingerprint))
+            self._session.mount(f"{self.url}/", Pinned(fingerprint))
         self._retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(UnavailableError),
             stop=tenacity.stop_before_delay(patience_seconds),
@@ -235,7 +218,7 @@ class Transport:
             try:
                 return attempt()
             except requests.RequestException as error:
-                problem = _describe_failure(self._session.site, self._session.through, error)
+                problem = describe_failure(self._session.site, self._session.through, error)
                 raise UnavailableError(problem) from None
 
         return self._retrying(translated)
@@ -262,97 +245,6 @@ class Transport:
                 detail = _detail(response, through)
                 raise RefusedError(response.status_code, detail, by_server=by_server)
             yield response
-
-
-class _Session(requests.Session):
-    """Picks each request's proxy and authorities itself, so that an error can name them."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.headers["Accept-Encoding"], self.trust_env = "identity", False
-        self.mount("https://", _Trusting())
-        self.site = ""  # where the last request went: the server, or the store it redirected to
-        self.through = ""  # the last request's proxy, as words to add to a sentence
-
-    def ask(self, method: str, site: str, path: str, **options: Any) -> requests.Response:
-        self.site, self.through, proxies = site, "", {}
-        if proxy := _proxy_for(site):
-            self.through = f" through {describe_proxy(proxy, urlsplit(site).scheme)}"
-            proxies = {"all": proxy if "://" in proxy else f"http://{proxy}"}
-            if not _is_proxy_address(proxies["all"]):
-                raise UnavailableError(
-                    f"{site} can't be reached{self.through}, which is not a proxy's address. "
-                    f"{_PROXY_FORM}"
-                )
-        return self.request(method, site + path, proxies=proxies, **options)
-
-    def get_redirect_target(self, resp: requests.Response) -> None:
-        """Hide redirects from requests, which would follow them or read their whole body."""
-
-
-def _proxy_for(site: str) -> str | None:
-    if urlsplit(site).hostname in _LOOPBACK:  # A proxy can't reach this machine's loopback.
-        return None
-    return requests.utils.select_proxy(site, requests.utils.get_environ_proxies(site))
-
-
-def _is_proxy_address(proxy: str) -> bool:
-    """requests' own errors for a malformed address would quote the password."""
-    try:
-        parts = urlsplit(proxy)
-        requests.Request("GET", parts._replace(scheme="http").geturl()).prepare()
-        unquote(parts.netloc).encode("latin-1")
-    except ValueError:
-        return False
-    # A slash or a # in a password ends the host's part early, and leaves the @ after it.
-    whole = "@" not in parts.path + parts.query + parts.fragment and "\\" not in proxy
-    return whole and parts.scheme in _PROXY_SCHEMES and bool(parts.hostname)
-
-
-class _Trusting(requests.adapters.HTTPAdapter):
-    """Trusts the machine's authorities, those in OpenSSL's variables, and requests' bundle."""
-
-    @functools.cached_property
-    def _context(self) -> ssl.SSLContext:
-        context, name = ssl.create_default_context(), bundle_variable()
-        bundle = os.environ[name] if name else requests.utils.DEFAULT_CA_BUNDLE_PATH
-        try:
-            context.load_verify_locations(
-                **{"capath" if Path(bundle).is_dir() else "cafile": bundle}
-            )
-        except OSError as error:
-            raise UnavailableError(
-                f"The authorities in {bundle} can't be read: {error.strerror}. Set "
-                f"{name or 'REQUESTS_CA_BUNDLE'} to a file of PEM certificates."
-            ) from None
-        return context
-
-    def build_connection_pool_key_attributes(self, *given: Any, **named: Any) -> Any:
-        host, _ = super().build_connection_pool_key_attributes(*given, **named)
-        return host, {"cert_reqs": "CERT_REQUIRED", "ssl_context": self._context}
-
-    def cert_verify(self, *_: Any) -> None:
-        """The context has the authorities already, and urllib3 checks with it."""
-
-    def proxy_manager_for(self, proxy: str, **named: Any) -> Any:
-        if proxy.startswith("https:"):
-            named["proxy_ssl_context"] = self._context
-        return super().proxy_manager_for(proxy, **named)
-
-
-class _Pinned(requests.adapters.HTTPAdapter):
-    """Accepts one certificate, whoever signed it, and no other."""
-
-    def __init__(self, fingerprint: str) -> None:
-        self._fingerprint = fingerprint
-        super().__init__()
-
-    def build_connection_pool_key_attributes(self, *given: Any, **named: Any) -> Any:
-        host, _ = super().build_connection_pool_key_attributes(*given, **named)
-        return host, {"cert_reqs": "CERT_NONE", "assert_fingerprint": self._fingerprint}
-
-    def cert_verify(self, *_: Any) -> None:
-        """urllib3 checks the fingerprint, before a byte of any request is sent."""
 
 
 class _Bearer(requests.auth.AuthBase):
@@ -422,7 +314,7 @@ def _detail(response: requests.Response, through: str) -> str:
         answer = f"{response.status_code} {response.reason}"
         detail = f"{response.url.split('?')[0]} answered {answer}{through}."
         if response.status_code == 407:
-            return printable(f"{detail} {_PROXY_FORM}")
+            return printable(f"{detail} {PROXY_FORM}")
         detail += " That may come from a proxy or a network's sign-in page."
         detail = with_scheme_hint("/".join(response.url.split("/")[:3]), detail)
         if response.is_redirect:
@@ -431,41 +323,3 @@ def _detail(response: requests.Response, through: str) -> str:
         if through and REFUSAL_HEADER not in response.headers:
             detail += f" That answer came{through}."
     return printable(detail[:2000])
-
-
-def _describe_failure(site: str, through: str, error: requests.RequestException) -> str:
-    cause, unreachable = _cause(error).rstrip("."), f"{site} can't be reached{through}"
-    if isinstance(error, requests.exceptions.ProxyError):
-        if "Tunnel connection failed: 407" in cause:
-            return f"{unreachable}: {cause}. {_PROXY_FORM}"
-        if "CERTIFICATE_VERIFY_FAILED" in cause:
-            return f"{unreachable}, whose certificate can't be trusted ({cause}). {_remedy(cause)}"
-        host = urlsplit(site).hostname
-        return f"{unreachable}: {cause}. Check the proxy, or add {host} to no_proxy."
-    if "ingerprint" in cause or "CERTIFICATE_VERIFY_FAILED" in cause:
-        seen = f", reached{through}," if through else ""
-        return f"{site}{seen} has a certificate that can't be trusted ({cause}). {_remedy(cause)}"
-    return f"{unreachable}: {with_scheme_hint(site, cause)}"
-
-
-def _remedy(cause: str) -> str:
-    """What to do about a certificate that was refused for this cause."""
-    if "ingerprint" in cause:
-        return "Ask its operator for the whole address, with the fingerprint after the '#'."
-    if "expired" in cause or "not yet valid" in cause:
-        return "Check this machine's clock. If that is right, the certificate must be renewed."
-    if "mismatch" in cause:
-        return "Use the host name that the certificate was made for."
-    if re.search("self.signed certificate(?! in)", cause):
-        return "Use the whole address that its operator gives, with the fingerprint after the '#'."
-    return (
-        "If a private authority signed it, add that authority's certificate to this machine's, or "
-        f"name its file in SSL_CERT_FILE.{describe_authorities()}"
-    )
-
-
-def _cause(error: BaseException) -> str:
-    """The innermost error's message, without the layers that requests wraps around it."""
-    while (inner := error.__cause__ or error.__context__) is not None:
-        error = inner
-    return printable(getattr(error, "strerror", None) or str(error) or type(error).__name__)
