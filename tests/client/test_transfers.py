@@ -23,9 +23,9 @@ from server_stub.storage.tables import HostRow, RunRow, SegmentRow
 from tests.support.builders import blobs_sweep, make_runs, make_shape, make_unit
 from tests.support.live import lease_request
 from workunits.devices import open_device
-from workunits.errors import MlcrunchError
+from workunits.errors import MlcrunchError, UnavailableError
 from workunits.wire.messages import Challenge, Heartbeat
-from workunits.wire.transport import Transport, UnavailableError
+from workunits.wire.transport import Transport
 
 
 class Shell:
@@ -33,8 +33,8 @@ class Shell:
         self.store, self.events = ProjectStore((home := Home.find()).state), queue.Queue()
         project = join(home, url or live.url, live.invite).project
         with self.store.claim(0):
-            pass
-        self.transfers = transfers.Transfers(home, project, self.store, self.events.put, Links())
+            self.links = Links()
+        self.transfers = transfers.Transfers(home, project, self.store, self.events.put, self.links)
 
     def do(self, order):
         self.transfers.carry_out(order)
@@ -156,6 +156,8 @@ def test_only_the_server_itself_can_turn_a_daemon_away(local, shell):
 
 @pytest.mark.parametrize("status", [401, 403, 404, 413, 302])
 def test_leaving_keeps_the_work_that_a_proxy_refuses(local, proxied, status):
+    with local.storage.database.writing() as session:
+        session.get(HostRow, 1).trusted = True
     proxied.fetch(granted := proxied.lease())
     proxied.train(granted)
     proxied.proxy.replies = itertools.repeat(foreign_reply(status, PAGES[1]))
@@ -164,6 +166,14 @@ def test_leaving_keeps_the_work_that_a_proxy_refuses(local, proxied, status):
         leave_all(Home.find(), force=False)
     assert leave_all(Home.find(), force=False) == 1
     assert len(local.rows(SegmentRow)) == 4
+
+
+def test_runs_dont_wait_for_the_proof_of_a_host_that_has_left(local, proxied):
+    proxied.fetch(granted := proxied.lease())
+    proxied.train(granted)
+    leave_all(Home.find(), force=False)
+    assert local.project.sweep("blobs").progress().runs == {"waiting": 4}
+    assert local.rows(HostRow)[0].strikes == 0
 
 
 def test_a_proof_takes_no_more_memory_than_the_training_did(live, tmp_path):
@@ -217,7 +227,7 @@ def test_a_stalled_file_blocks_only_its_own_units(local, shell, tmp_path, monkey
 
 def test_every_byte_up_and_down_passes_the_bandwidth_limits(shell):
     down, up = [], []
-    shell.transfers.down.take, shell.transfers.up.take = down.append, up.append
+    shell.links.down.take, shell.links.up.take = down.append, up.append
     shell.fetch(granted := shell.lease())
     shell.train(granted)
     shell.do(orders.ReportUnit(granted.lease))
