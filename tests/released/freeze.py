@@ -1,9 +1,10 @@
 """Writes the samples of a new version of the formats. Those of earlier ones never change.
 
-python -m tests.released.freeze tests/released/v2
+python -m tests.released.freeze tests/released/v3
 """
 
 import hashlib
+import itertools
 import json
 import shutil
 import sqlite3
@@ -14,24 +15,37 @@ from pathlib import Path
 
 import numpy as np
 
-from client import controls, membership, status
+from client import controls, history, membership, status, volunteer_key
+from client.decide import orders
 from client.home import Home
 from client.preferences import load_preferences
-from client.store import Store
+from client.store import ProjectStore, Store
 from mlcrunch import Project, load_model
+from server_stub.storage.tables import SweepRow
 from tests.released.surface import surface
-from tests.released.values import fixed_values
+from tests.released.values import fixed_values, study_logits
 from tests.support.hosting import Borrowed
 from tests.support.live import live_server
 from tests.support.services import location_on
 from tests.support.simulated import Host
-from workunits.training.proof import shown_as
 from workunits.wire import admin
-from workunits.wire.messages import DeviceReport, Joined, JoinRequest, Proof, Receipt
+from workunits.wire.messages import (
+    Challenge,
+    DeviceReport,
+    HostPresence,
+    HostReport,
+    Joined,
+    JoinRequest,
+    Outcome,
+    ProjectInfo,
+    Proof,
+    Receipt,
+)
 from workunits.wire.transport import Transport
 
 RESEARCHER, INVITE, HOST = (letter * 40 for letter in "rih")
-INPUTS = ("source.h5", "sweep.yaml", "app_config.yaml")
+INPUTS = ("source.h5", "sweep.yaml", "app_config.yaml", "study.yaml", "table.csv")
+KEY = volunteer_key.parse_key("0" * 32 + hashlib.sha256(b"0" * 32).hexdigest()[:4])
 ONE_RUN = {"seconds": 1e-9, "stack_width": 1}
 
 
@@ -84,13 +98,18 @@ def record_exchange(live, target):
     (folder := target / "wire").mkdir()
     live.app.add_middleware(Recorder, exchange := [], folder)
     sweep, host = open_project(live, target), Transport(live.url, HOST)
-    host.call("POST", "/v1/hosts", Joined, JoinRequest(invite=INVITE, token=HOST, name="sample"))
+    secret = volunteer_key.secret_for(KEY, host.call("GET", "/v1/project", ProjectInfo).id)
+    request = JoinRequest(invite=INVITE, token=HOST, name="sample", volunteer=secret, team="team")
+    host.call("POST", "/v1/hosts", Joined, request)
     work = Borrowed(live, host, **ONE_RUN)
-    live.beat(host, {work.id: 1}, devices=[DeviceReport(name="CPU", count=1, throughputs=[(1, 9)])])
+    devices = [DeviceReport(name="CPU", count=1, throughputs=[(1, 9)])]
+    live.beat(host, {work.id: 1}, devices=devices, host=HostReport(state="training", version="0"))
+    host.call("GET", "/v1/hosts/me", HostPresence)
     work.report(work.train())
     # Every mark is shown, so that the proof suits whichever stretches a later server asks for.
     [key], marks = work.states, range(0, work.shape.steps + 1, work.shape.epoch_steps)
-    shown = {shown_as(key, step): state for step, state in work.show(key, set(marks)).items()}
+    stretches = itertools.pairwise(marks)
+    shown = work.show(key, [Challenge(id=0, run=key, start=a, end=b) for a, b in stretches])
     proof = Proof(challenges=[1, 2], states=work.upload(shown))
     host.call("PUT", f"/v1/leases/{work.id}/proof", Receipt, proof)
     live.work()
@@ -98,8 +117,23 @@ def record_exchange(live, target):
     sweep.best().load_model()
     sweep.runs()
     host.call("DELETE", "/v1/hosts/me", Joined)
+    live.admin.call("PATCH", "/v1/admin/hosts/1", admin.Host, admin.HostChange(drained=True))
+    live.admin.call("GET", "/v1/admin/hosts", admin.HostPage)
+    live.admin.call("DELETE", "/v1/admin/hosts/1", admin.Host)
     sweep.cancel()
     write_json(folder / "exchange.json", exchange)
+
+
+def join(home, live, **terms):
+    welcome = membership.join(home, live.url, INVITE, name="sample", key=KEY, team="team", **terms)
+    membership.add_to_list(home, welcome, INVITE)
+    return welcome.project
+
+
+def finish_study(live, host):
+    """It has the higher priority, so the other sweep's runs go on waiting."""
+    while live.rows(SweepRow, name="study")[0].unfinished:
+        Borrowed(live, host).finish()
 
 
 def stop_in_mid_sweep(live, target):
@@ -108,10 +142,9 @@ def stop_in_mid_sweep(live, target):
         open_project(live, target, trusted=True),
         Home(target, target / "home", target / "home/host", target),
     )
-    host, store = (
-        Transport(live.url, membership.join(home, live.url, INVITE, name="sample").token),
-        Store(home),
-    )
+    host, store = Transport(live.url, join(home, live).membership.token), ProjectStore(home.state)
+    with store.claim(0):
+        volunteer_key.save_key(home, KEY)
     Borrowed(live, host, **ONE_RUN).finish()
     for ended in (True, False):
         work = Borrowed(live, host, **ONE_RUN)
@@ -126,11 +159,23 @@ def stop_in_mid_sweep(live, target):
         if ended:
             folder.record_ending(None)
     (simulated := Host()).run(600)
-    store.record_learned(simulated.state.remembered)
-    status.write_status(home, status.describe(simulated.state, live.url, {}))
+    Store(home).record_learned(simulated.state.remembered)
+    [first] = membership.joined(home)
+    status.write_status(home, status.describe(simulated.state, {first.id: first}, {}))
+    with location_on("sqlite", live.folder.with_name("second")) as at, live_server(at) as second:
+        second.admin.call(
+            "PUT", "/v1/admin/invites/lab", admin.Invite, admin.InviteTerms(code=INVITE)
+        )
+        controls.set_project(home, join(home, second, share=7).id, suspended=True)
+    ended = orders.DropUnit(work.id, work.grant, "CPU", 1.0, True, None, Outcome(credit_flop=1))
+    history.add(home, history.entry_for(ended, first.name, first.url, 1e9))
     controls.pause(home, ["GPU-aa"], None)
     sweep.download(target / "results")
     (target / "results/report.html").unlink()
+    study = Project(live.url, RESEARCHER).submit(target / "study.yaml")
+    finish_study(live, live.host("other", trusted=True))
+    study.download(target / "study")
+    (target / "study/report.html").unlink()
     shutil.copytree(live.folder / "blobs", target / "project/blobs")
     with closing(sqlite3.connect(live.folder / "project.sqlite")) as database:
         (target / "project/project.sql").write_text("\n".join(database.iterdump()) + "\n")
@@ -143,7 +188,7 @@ def write_json(path, value):
 def freeze(target):
     target.mkdir()
     for name in INPUTS:
-        shutil.copy(Path(__file__).with_name("v1") / name, target)
+        shutil.copy(Path(__file__).with_name("v2") / name, target)
     for stage in (record_exchange, stop_in_mid_sweep):
         with (
             tempfile.TemporaryDirectory() as scratch,
@@ -159,6 +204,9 @@ def freeze(target):
         "logits": load_model(weights)(np.eye(3, dtype=np.float32)).tolist(),
         "preferences": load_preferences(target / "app_config.yaml").preferences.model_dump(),
         "values": fixed_values(target / "sweep.yaml"),
+        "study values": fixed_values(target / "study.yaml"),
+        "study logits": study_logits(target / "study", target / "table.csv"),
+        "secret": volunteer_key.secret_for(KEY, "project"),
     }
     write_json(target / "expected.json", expected)
 

@@ -5,9 +5,10 @@ import inspect
 import click
 
 import mlcrunch
+from client import history
 from client.preferences.schema import Preferences
 from client.preferences.settings import flatten
-from client.status import DeviceStatus, PipelineStatus, Status
+from client.status import DeviceStatus, PipelineStatus, ProjectStatus, Status, UnitStatus
 from mlcrunch.cli import main
 from mlcrunch.importer.schema import DataSpec
 from mlcrunch.preparation import SweepFile
@@ -27,6 +28,9 @@ def surface(app):
         "status": Status,
         "status devices": DeviceStatus,
         "status pipelines": PipelineStatus,
+        "status projects": ProjectStatus,
+        "status held": UnitStatus,
+        "history": history.Entry,
         **{f"layer {kind}": layer for kind, layer in KINDS.items()},
     }
     return lines | {f"{name} {key}" for name, own in schemas.items() for key in own.model_fields}
@@ -42,7 +46,7 @@ def _commands(command, path):
 
 
 def _functions():
-    functions = {"load_model": mlcrunch.load_model, "Project": mlcrunch.Project}
+    functions = {name: getattr(mlcrunch, name) for name in ("load_model", "Project", "train")}
     for owner in (mlcrunch.Project, mlcrunch.Sweep, mlcrunch.Run):
         own = {n: f for n, f in vars(owner).items() if inspect.isfunction(f)}
         public = (name for name in own if not name.startswith(("_", "model_")))

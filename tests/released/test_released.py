@@ -11,25 +11,36 @@ import numpy as np
 import pytest
 from pydantic import TypeAdapter
 
-from client import controls, status
+from client import controls, history, status, volunteer_key
 from client.home import Home
-from client.membership import join
+from client.membership import add_to_list, join, join_listed
 from client.preferences import load_preferences
 from client.preferences.settings import flatten
 from client.store import ProjectStore, Store
-from harness.programs import ONE_CORE, read_csv
+from harness.programs import ONE_CORE, query, read_csv
 from mlcrunch import InputError, Project, load_model
 from server_stub.routes import admin, heartbeat, hosts, sweeps
+from server_stub.storage import Location
 from tests.released.freeze import INVITE, RESEARCHER
 from tests.released.surface import surface
-from tests.released.values import fixed_values
+from tests.released.values import fixed_values, study_logits
+from tests.support.live import live_server
 from workunits.formats.dataset import read_dataset
 from workunits.formats.states_file import read_states
 from workunits.formats.unit import read_unit
+from workunits.quantities import show_flop
+
+RELEASES = sorted(Path(__file__).parent.glob("v[0-9]*"))
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("v[0-9]*")), ids=lambda path: path.name)
+@pytest.fixture(params=RELEASES, ids=lambda path: path.name)
 def release(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "release")
+
+
+@pytest.fixture(params=RELEASES[1:], ids=lambda path: path.name)
+def later_release(request, tmp_path):
+    """The first release had no keys, no second project, no tables and no folds."""
     return shutil.copytree(request.param, tmp_path / "release")
 
 
@@ -40,13 +51,22 @@ def expected(release):
 
 def restore_project(release, folder):
     shutil.copytree(release / "project/blobs", folder / "blobs")
+    (folder / "admin.token").write_text(RESEARCHER)
+    (folder / "invite.code").write_text(INVITE)
     with closing(sqlite3.connect(folder / "project.sqlite")) as database:
         database.executescript((release / "project/project.sql").read_text())
 
 
-def restore_home(release, home):
-    shutil.copytree(release / "home/host", home.state)
-    shutil.copy(release / "home/project.json", home.shared)
+def restore_home(release, home, *, all_projects=False):
+    """Only the first project's server is among the samples."""
+    others = shutil.ignore_patterns(*() if all_projects else ("projects", "project-*"))
+    shutil.copytree(release / "home/host", home.state, ignore=others)
+    shutil.copytree(
+        release / "home",
+        home.shared,
+        ignore=lambda at, names: {"host", *others(at, names)},
+        dirs_exist_ok=True,
+    )
     return home
 
 
@@ -90,13 +110,54 @@ def test_a_home_keeps_what_it_learned_and_was_told(release):
     assert status.read_status(home).devices[0].throughputs[4] == pytest.approx(4000)
 
 
+def test_a_home_keeps_its_key_its_projects_and_its_history(later_release):
+    home = restore_home(later_release, Home.find(), all_projects=True)
+    secret = json.loads((later_release / "expected.json").read_text())["secret"]
+    assert volunteer_key.secret_for(volunteer_key.read_key(home), "project") == secret
+    shown = [(own.share, own.suspended) for own in status.read_status(home).projects]
+    assert (shown, list(join_listed(home))) == ([(100, False), (7, True)], [])
+    assert [(entry.sweep, entry.credit_flop) for entry in history.read(home)] == [("sample", 1)]
+
+
+def test_a_study_has_the_same_runs_and_predictions(later_release, programs):
+    expected = json.loads((later_release / "expected.json").read_text())
+    assert fixed_values(later_release / "study.yaml") == expected["study values"]
+    restore_project(later_release, programs.folder / "project")
+    with live_server(Location(folder=programs.folder / "project")) as live:
+        Project(live.url, RESEARCHER).sweep("study").download(programs.folder / "out")
+    for name in ("results.csv", "curves.csv", "splits.csv"):
+        then, now = (
+            read_csv(own / name) for own in (later_release / "study", programs.folder / "out")
+        )
+        assert all(a.items() <= b.items() for a, b in zip(then, now, strict=True))
+    for folder in (later_release / "study", programs.folder / "out"):
+        logits = study_logits(folder, later_release / "table.csv")
+        assert logits.keys() == expected["study logits"].keys()
+        for name, wanted in expected["study logits"].items():
+            np.testing.assert_allclose(logits[name], wanted, 1e-4, 1e-5)
+
+
+def test_a_released_host_keeps_its_credit_and_brings_it_to_a_key(release, tmp_path):
+    restore_project(release, folder := tmp_path / "project")
+    [(credit,)] = query(folder, "SELECT credit_flop FROM hosts WHERE name = 'sample'")
+    home = restore_home(release, Home.find())
+    with live_server(Location(folder=folder)) as live:
+        assert "sample" in live.request("GET", "/").text
+        volunteer = join(
+            home, live.url, "", key=volunteer_key.new_key(), moved=True
+        ).reply.volunteer
+        page = live.request("GET", volunteer.page).text
+    assert (volunteer.name, volunteer.credit_flop) == ("sample", credit)
+    # It is the volunteer's, the machine's, the day's and the sweep's.
+    assert page.count(show_flop(credit)) == 4
+    assert credit > 0
+
+
 def test_a_project_and_a_host_go_on_from_mid_sweep(release, programs, monkeypatch):
     restore_project(release, programs.folder / "project")
-    (programs.folder / "project/admin.token").write_text(RESEARCHER)
-    (programs.folder / "project/invite.code").write_text(INVITE)
     programs.serve()
     programs.run("results", "sample", "--out", "out")
-    for path in (path for path in release.glob("results/**/*") if path.is_file()):
+    for path in (*release.glob("results/*.csv"), *release.glob("results/weights/*")):
         now = programs.folder / "out" / path.relative_to(release / "results")
         if path.suffix == ".csv":
             assert all(
@@ -111,7 +172,7 @@ def test_a_project_and_a_host_go_on_from_mid_sweep(release, programs, monkeypatc
     monkeypatch.setenv("MLCRUNCH_HOME", str(programs.home("home")))
     home = restore_home(release, Home.find())
     home.preferences.write_text(ONE_CORE)
-    join(home, programs.url, INVITE, moved=True)
+    add_to_list(home, join(home, programs.url, INVITE, moved=True), INVITE)
     held = {unit.lease for unit in ProjectStore(home.state).held()}
     programs.run("run", "--until-idle")
     sweep = Project(programs.url, RESEARCHER).submit(release / "sweep.yaml")

@@ -1,5 +1,8 @@
-"""The keys and random numbers that stored runs depend on."""
+"""The keys, random numbers and predictions that stored runs depend on."""
 
+import pandas
+
+from mlcrunch import load_model
 from mlcrunch.preparation import prepare
 from workunits.engines.host import batch_order
 from workunits.formats.marks import half_mark
@@ -10,7 +13,7 @@ from workunits.spec.expansion import expand
 
 def fixed_values(sweep_file):
     with prepare(sweep_file) as prepared:
-        plans = list(expand(prepared.spec, prepared.data.info))
+        plans = list(expand(prepared.spec, prepared.data.info, prepared.views))
     shape = plans[0].shape
     return {
         "runs": {plan.run.key: plan.parameters for plan in plans},
@@ -19,3 +22,10 @@ def fixed_values(sweep_file):
         "long order": randomness.permutation_part(1, 10**9, 5, 9).tolist(),
         "dropout": randomness.draw(randomness.dropout_stream(1, 2, 3), 4),
     }
+
+
+def study_logits(results, table):
+    """What each model in a folder of results makes of a table's first raw rows."""
+    rows = pandas.read_csv(table).head(4)
+    paths = sorted(results.rglob("*.safetensors"))
+    return {p.relative_to(results).as_posix(): load_model(p)(rows).tolist() for p in paths}
