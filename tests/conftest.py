@@ -29,6 +29,8 @@ def pytest_collection_modifyitems(config, items):
 def pytest_runtest_setup(item):
     if sys.platform != "linux" and item.get_closest_marker("linux"):
         pytest.skip("is about Linux")
+    if item.get_closest_marker("slow") and not os.environ.get("MLCRUNCH_TEST_NO_SKIPS"):
+        pytest.skip("is slow. Run it with .ci/run, or set MLCRUNCH_TEST_NO_SKIPS=1")
 
 
 @pytest.fixture(scope="session")

@@ -68,6 +68,7 @@ def test_usps_learns(programs, real_data, tmp_path):
     assert max(float(row["test_accuracy"]) for row in read_csv(tmp_path / "out/results.csv")) > 0.92
 
 
+@pytest.mark.slow
 def test_an_untrusted_daemon_obeys_the_factor_survives_kills_and_passes_its_audits(
     programs, tmp_path
 ):
@@ -99,6 +100,7 @@ def test_an_untrusted_daemon_obeys_the_factor_survives_kills_and_passes_its_audi
     assert (host["trusted"], host["strikes"], host["audits_passed"] > 0) == (False, 0, True)
 
 
+@pytest.mark.slow
 def test_an_nvidia_card_trains_through_cuda_with_no_cuda_build_of_torch(programs, tmp_path):
     (cards := Cards(tmp_path / "cards")).plug_in(1)
     programs.environment |= cards.environment | build_driver(cards.folder)

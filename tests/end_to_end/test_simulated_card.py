@@ -1,8 +1,11 @@
+import pytest
+
 from harness.programs import STEADY, eventually, is_alive
 from tests.support.builders import ROOT, blobs_sweep
 from tests.support.cards import Cards
 
 
+@pytest.mark.slow
 def test_the_real_daemon_settles_on_a_shared_card_and_frees_it_on_a_pause(programs, tmp_path):
     programs.serve("--workers", 0)
     programs.run(

@@ -1,5 +1,6 @@
 import numpy as np
 import psutil
+import pytest
 from safetensors.numpy import load_file
 
 from harness.programs import STEADY, eventually, is_alive, read_csv
@@ -15,6 +16,7 @@ gpu: {run_while_in_use: true, max_memory: 604 MB, opencl: "off", utilization_fac
 """
 
 
+@pytest.mark.slow
 def test_a_real_daemon_splits_a_network_over_linked_cards_with_the_unsplit_result(
     programs, tmp_path
 ):

@@ -21,6 +21,7 @@ def example(programs, real_data, name):
     return shutil.copy(ROOT / "examples" / name, programs.folder)
 
 
+@pytest.mark.slow
 def test_kills_in_mid_sweep_lose_no_run_and_count_none_twice(programs):
     server = programs.serve()
     programs.run("submit", blobs_sweep(programs.folder, **LONG))
@@ -49,6 +50,7 @@ def test_kills_in_mid_sweep_lose_no_run_and_count_none_twice(programs):
     assert query(programs.folder / "project", steps) == [(200 * 2700,)] * 4
 
 
+@pytest.mark.slow
 def test_train_goes_on_after_ctrl_c(programs):
     (programs.folder / "client.py").write_text("raise SystemExit('the wrong client')")
     arguments = ("train", blobs_sweep(programs.folder, **LONG), "--out", "out")
@@ -98,6 +100,7 @@ def test_usps_through_a_server_and_two_daemons(programs, real_data):
     assert hosts == [(0, True)] * 2
 
 
+@pytest.mark.slow
 def test_coinft_learns_with_its_authors_recipe(programs, real_data):
     sweep = programs.folder / example(programs, real_data, "coinft.yaml")
     sweep.write_text(sweep.read_text().replace("seeds: 16", "seeds: 6"))
@@ -115,6 +118,7 @@ def test_light_commands_import_neither_torch_nor_the_server(arguments):
     assert not imported & {"torch", "server_stub", "fastapi", "sqlalchemy", "h5py", "numpy"}
 
 
+@pytest.mark.slow
 def test_two_servers_share_one_project(programs, tmp_path):
     with location_on("postgres+s3", tmp_path / "project") as location:
         shared = ("--database", location.database, "--store", location.store)

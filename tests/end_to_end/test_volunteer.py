@@ -2,6 +2,7 @@ import json
 import os
 
 import psutil
+import pytest
 
 from harness.programs import ONE_CORE, eventually, is_alive
 from tests.support.builders import blobs_sweep
@@ -58,6 +59,7 @@ def test_a_day_in_a_volunteers_life(programs):
     assert "joined no server" in programs.run("status")
 
 
+@pytest.mark.slow
 def test_the_doctor_checks_every_engine_and_says_why_a_card_cant_be_used(programs, tmp_path):
     (cards := Cards(tmp_path / "cards")).plug_in(1)
     (scratch := tmp_path / "scratch").mkdir()

@@ -5,10 +5,13 @@ import subprocess
 import sys
 import venv
 
+import pytest
+
 from harness.programs import read_csv
 from tests.support.builders import ROOT
 
 
+@pytest.mark.slow
 def test_a_wheel_runs_the_demo_outside_the_checkout(tmp_path, programs):
     source, environment = tmp_path / "source", tmp_path / "environment"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))

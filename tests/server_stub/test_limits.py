@@ -106,6 +106,7 @@ def test_metrics_count_runs(live, tmp_path):
 
 
 @pytest.mark.parametrize("role", ["host", "admin"])
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(live, tmp_path, role):
     live.submit(blobs_sweep(tmp_path))
     command = [

@@ -9,12 +9,13 @@ import pytest
 from server_stub.storage.tables import LeaseRow, UploadRow
 from tests.support.builders import blobs_sweep
 from tests.support.hosting import Borrowed, finish_all
+from workunits.errors import UnavailableError
 from workunits.formats.state import Stint
 from workunits.formats.states_file import read_states
 from workunits.spec.shape import FEATURES
 from workunits.wire import transport
 from workunits.wire.messages import HASH_HEADER, MAX_PIECE_BYTES
-from workunits.wire.transport import RefusedError, Transport, UnavailableError
+from workunits.wire.transport import RefusedError, Transport
 
 RELEASED = sorted(FEATURES - {"unit-2"})
 CARD = {"stack_width": 1024, "memory_bytes": 10**10, "flop_per_second": 1e9}
