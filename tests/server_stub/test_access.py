@@ -12,7 +12,7 @@ from workunits.wire.transport import RefusedError
 
 EVERYONE = {"nobody", "host", "researcher", "admin"}
 ALLOWED = [
-    (r"POST /v1/hosts$|GET /(healthz|metrics)", EVERYONE),
+    (r"POST /v1/hosts$|GET /(healthz|metrics|v1/project)", EVERYONE),
     (r"PUT /v1/blobs", {"host", "researcher", "admin"}),
     (r"\w+ /v1/(hosts/me|leases|heartbeat|blobs)", {"host"}),
     (r"\w+ /v1/sweeps", {"researcher", "admin"}),
@@ -78,8 +78,8 @@ def test_every_page_with_every_role(live, tmp_path):
         "/sweeps/blobs/results.csv": [303, 303, 200, 404],
         "/sweeps/blobs/curves.csv": [303, 303, 200, 404],
         "/sweeps/blobs/weights/1": [303, 303, 404, 404],
-        "/sweeps/blobs?owner=owner": [303, 303, 200, 200],
-        "/sweeps/blobs/results.csv?owner=owner": [303, 303, 200, 200],
+        "/sweeps/blobs?owner=r": [303, 303, 200, 200],
+        "/sweeps/blobs/results.csv?owner=r": [303, 303, 200, 200],
         "/sweeps/blobs?owner=admin": [303, 303, 403, 404],
         "/hosts": [303, 303, 403, 200],
         f"/host/{tokens['host']}": [404] * 4,
