@@ -80,12 +80,14 @@ def _stop_if_job_is_over(state: HostState) -> None:
     if all(hopeless) and not (state.readings and state.readings.cards_resting and waking):
         reasons = "; ".join(f"{d.name}: {d.last_fault or d.ceiling.why}" for d in devices)
         state.stopping, state.failure = True, f"No device can train. {reasons}"
-    elif state.until_idle and not state.units and _has_no_more_work(state):
+    elif state.until_idle and _has_no_more_work(state):
         state.stopping = True
 
 
 def _has_no_more_work(state: HostState) -> bool:
-    """A project that is down is waited for only if all of them are."""
+    """A project that is down is waited for only if all of them are, or to deliver its units."""
+    if any(not state.projects[unit.project].rejection for unit in state.units.values()):
+        return False
     reachable = [project for project in state.projects.values() if not project.down]
     return bool(reachable) and all(
         not own.request and (state.finishing or own.closed or (own.denial and not own.denial.soon))

@@ -181,3 +181,11 @@ def test_a_job_ends_when_one_project_is_empty_though_another_is_down():
     host.down, host.empty = {"a"}, {"b"}
     host.run(60)
     assert (host.state.stopping, host.state.failure) == (True, None)
+
+
+def test_a_job_ends_though_it_holds_units_of_a_project_that_has_blocked_it():
+    host = host_with({"a": 1, "b": 1})
+    host.run(100)
+    host.state.until_idle, host.blocking, host.empty = True, {"a"}, {"b"}
+    host.run(HOUR)
+    assert (host.state.stopping, host.state.failure, bool(host.state.units)) == (True, None, True)
