@@ -7,7 +7,7 @@ that `leave` can tell when it has let go.
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
@@ -18,10 +18,11 @@ from client.bandwidth import Links
 from client.decide import events, orders
 from client.home import Home
 from client.membership import JoinedProject
+from client.status import last_standing
 from client.store import ProjectStore, Store
 from client.transfers import Transfers
 from workunits.errors import MlcrunchError
-from workunits.wire.messages import HostPresence, Standing
+from workunits.wire.messages import HostPresence
 from workunits.wire.transport import RefusedError
 
 log = logging.getLogger(__name__)
@@ -58,8 +59,8 @@ class Connections:
         )
         return {(project, sha256): size for _, project, sha256, size in found}
 
-    def changes(self, standings: Mapping[str, Standing]) -> Iterator[events.Event]:
-        """Open and close connections as the files say. `standings` are the last known, by URL.
+    def changes(self) -> Iterator[events.Event]:
+        """Open and close connections as the files say.
 
         A project that has moved is removed, and then added again once it has been released.
         """
@@ -75,7 +76,7 @@ class Connections:
         for project in (project for name, project in wanted.items() if name not in self.open):
             with suppress(Timeout):
                 found = self._connect(project).store.held()
-                standing = standings.get(project.url, Standing())
+                standing = last_standing(project)
                 yield replace(_added(project), standing=standing, abandoned=project.abandoned)
                 yield from (replace(unit, project=project.id) for unit in found)
 
@@ -153,7 +154,11 @@ class Connections:
         """
         found = []
         for folder in self._home.state.parent.glob("*"):
-            if folder == self._home.state or not any(folder.glob("**/grant.json")):
+            if (
+                folder == self._home.state
+                or not folder.is_dir()
+                or not any(folder.glob("**/grant.json"))
+            ):
                 continue
             if Store(replace(self._home, state=folder)).is_claimed():
                 continue

@@ -58,7 +58,6 @@ class Daemon:
         self._writer = ThreadPoolExecutor(1)  # A slow disk must never delay a pause.
         self._tick_at = 0.0
         self._published: status.Status | None = None
-        self._standings = status.last_standings(home)
         self._status_write: Future[bool] | None = None
         self._exit: orders.Exit | None = None
 
@@ -93,7 +92,7 @@ class Daemon:
         self._state.remembered = self._store.learned()
         self._handle(events.PreferencesRead(self._state.loaded))
         if not self._state.on_demand:
-            if volunteer_key.read_key(self._home) is None:  # The first release made none.
+            if not volunteer_key.key_file(self._home).exists():  # The first release made none.
                 _if_possible(volunteer_key.save_key, self._home, volunteer_key.new_key())
             self._connections.watch_home()
 
@@ -128,7 +127,7 @@ class Daemon:
         if not state.failure and (lost := self._store.lost_path(needed)):
             problem = f"{lost} was removed while the daemon was using it. Start the daemon again."
             self._handle(events.StopRequested(problem))
-        for event in () if state.stopping else self._connections.changes(self._standings):
+        for event in () if state.stopping else self._connections.changes():
             # A project's last events come before its removal, and its transfers have just ended.
             while isinstance(event, events.ProjectRemoved) and not self._events.empty():
                 self._handle(self._events.get())
@@ -186,6 +185,11 @@ class Daemon:
         current, write = self._describe(), self._status_write
         if current != self._published or (write and write.done() and not write.result()):
             self._journal.log_changes(self._published, current)
+            told = {p.id: p.standing for p in self._published.projects} if self._published else {}
+            for own in (own for own in current.projects if own.standing != told.get(own.id)):
+                self._write(
+                    status.save_standing, self._connections.open[own.id].project, own.standing
+                )
             self._status_write = self._write(status.write_status, self._home, current)
             self._published = current
 

@@ -21,7 +21,7 @@ class Entry(BaseModel):
     sweep: str
     runs: int
     device: str
-    seconds: float  # of training, since the daemon last started
+    seconds: float | None  # of training; None if some of that was before the daemon last started
     outcome: str
     credit_flop: float | None  # None if the server doesn't say
 

@@ -3,7 +3,7 @@
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from filelock import Timeout
 
@@ -34,28 +34,42 @@ def daemon_stopped(home: Home) -> Iterator[None]:
         controls.change(home, lambda given: replace(given, leaving=False))
 
 
-def leave_all(home: Home, *, force: bool) -> int:
-    """Returns how many units were handed back. The preferences and the volunteer's key stay."""
+@dataclass(frozen=True)
+class Departure:
+    project: JoinedProject
+    units: int
+    problem: str | None = None  # why its server could not be told
+    kept: bool = False  # The host is still a member, so that its units are not lost.
+
+
+def leave_all(home: Home, *, force: bool) -> list[Departure]:
+    """Stop the daemon, and leave every project that can be left. The preferences and key stay."""
     if membership.first_url(home) is None:
         raise InputError(NOT_JOINED)
     with daemon_stopped(home):
-        count = sum(_leave(home, project, force=force) for project in membership.joined(home))
+        departures = [_leave(home, project, force=force) for project in membership.joined(home)]
+    if any(departure.kept for departure in departures):
+        for departure in (departure for departure in departures if not departure.kept):
+            membership.take_off_list(home, departure.project.url)
+        return departures
     when_free(shutil.rmtree, home.state)
-    if not is_shared(home):
+    if is_shared(home):
+        membership.left_mark(home).touch()
+    else:
         membership.take_off_list(home, None)
         service_network.network_file(home).unlink(missing_ok=True)
         for name in ("engines", "cuda"):
             shutil.rmtree(home.cache / name, ignore_errors=True)
-    return count
+    return departures
 
 
 def is_shared(home: Home) -> bool:
-    """Whether another machine is a host with this home."""
+    """Whether another machine is a host with this home, or was one and never left."""
     others = (folder for folder in home.state.parent.glob("*") if folder != home.state)
-    return any(map(membership.recorded_in, others))
+    return any(folder.is_dir() and membership.recorded_in(folder) for folder in others)
 
 
-def leave_one(home: Home, project: JoinedProject, *, force: bool) -> int:
+def leave_one(home: Home, project: JoinedProject, *, force: bool) -> Departure:
     """The daemon goes on with its other projects."""
     membership.update(home, project, leaving=True)
     try:
@@ -64,40 +78,40 @@ def leave_one(home: Home, project: JoinedProject, *, force: bool) -> int:
         membership.update(home, project, leaving=False)
 
 
-def _leave(home: Home, project: JoinedProject, *, force: bool, unlist: bool = False) -> int:
-    store, count = ProjectStore(project.folder), 0
+def _leave(home: Home, project: JoinedProject, *, force: bool, unlist: bool = False) -> Departure:
+    store = ProjectStore(project.folder)
     try:
         with store.claim(_STOP_SECONDS):
+            departure = Departure(project, len(store.held()))
             try:
-                count = _hand_back(store, project)
+                _hand_back(store, project)
             except UnavailableError as error:
-                if not force and store.held():
-                    remedy = "Try again later, or discard it with --force."
-                    raise MlcrunchError(f"{error} The work in hand is kept. {remedy}") from None
-            if unlist or not is_shared(home):
+                kept = departure.units > 0 and not force
+                if (departure := replace(departure, problem=str(error), kept=kept)).kept:
+                    return departure
+            if unlist:
                 membership.take_off_list(home, project.url)
             store.clear()
-            when_free((project.folder / "membership.json").unlink)
+            for name in ("standing.json", "membership.json"):
+                when_free((project.folder / name).unlink, True)
     except Timeout:
         raise MlcrunchError(f"A daemon is still using {project.folder}. Try again.") from None
     if project.id != FIRST:
         shutil.rmtree(project.folder, ignore_errors=True)
     controls.set_project(home, project.id, suspended=False, no_more_work=False)
-    return count
+    return departure
 
 
-def _hand_back(store: ProjectStore, project: JoinedProject) -> int:
-    held = store.held()
+def _hand_back(store: ProjectStore, project: JoinedProject) -> None:
     with project.connect(patience_seconds=5) as transport:
         try:
-            for unit in held:
+            for unit in store.held():
                 _hand_back_unit(transport, store, unit.lease)
             transport.call("DELETE", "/v1/hosts/me", Joined)
         except RefusedError as refusal:
             # A host that the server doesn't know, or has blocked, has left already.
             if not (refusal.by_server and refusal.status in (401, 403)):
                 raise UnavailableError(str(refusal)) from None
-    return len(held)
 
 
 def _hand_back_unit(transport: Transport, store: ProjectStore, lease: str) -> None:

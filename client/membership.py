@@ -5,6 +5,7 @@ Each other project has a folder of its own in `projects`. The home also lists ea
 every machine that shares the home can join it by itself.
 """
 
+import os
 import secrets
 import socket
 from collections.abc import Iterator
@@ -18,12 +19,20 @@ from pydantic import BaseModel
 from client import volunteer_key
 from client.decide.readings import FIRST
 from client.home import Home, changing
+from client.machine.identity import MACHINE_VARIABLE
 from client.records import read_record, write_record
 from workunits.errors import InputError, MlcrunchError
 from workunits.formats.header import Format
 from workunits.text import printable
 from workunits.wire.address import split_address
-from workunits.wire.messages import Joined, JoinRequest, ProjectInfo
+from workunits.wire.messages import (
+    Heartbeat,
+    HeartbeatReply,
+    HostReport,
+    Joined,
+    JoinRequest,
+    ProjectInfo,
+)
 from workunits.wire.transport import RefusedError, Transport
 
 NOT_JOINED = "This host has joined no server. Use `mlcrunch join URL --invite CODE`."
@@ -90,9 +99,15 @@ def joined(home: Home) -> list[JoinedProject]:
     return [project for project in recorded_in(home.state) if project.membership.confirmed]
 
 
+def left_mark(home: Home) -> Path:
+    """In a shared home, it keeps the service of a machine that has left from joining again."""
+    return home.state.with_suffix(".left")
+
+
 def first_url(home: Home) -> str | None:
     """Of the projects that this host has joined, or else of those that it is to join."""
-    urls = [*(own.url for own in joined(home)), *(own.url for own in _listings(home).values())]
+    listed = () if left_mark(home).exists() else _listings(home).values()
+    urls = [own.url for own in joined(home)] + [own.url for own in listed]
     return urls[0] if urls else None
 
 
@@ -115,6 +130,7 @@ class Welcome:
     project: JoinedProject
     reply: Joined
     former_url: str | None  # if the project has moved
+    is_new: bool
 
 
 def join(
@@ -136,13 +152,13 @@ def join(
     """
     address, url = address.strip(), split_address(address)[0]
     project = next((own for own in recorded_in(home.state) if own.url == url), None)
-    if project is not None and share is not None:  # This needs no answer from the server.
-        project = update(home, project, share=share)
     with closing(Transport(address, patience_seconds=5, reply_bytes=_REPLY_BYTES)) as transport:
         info = _ask_about(transport)
         if project is None or not project.membership.confirmed:
             project = _moved_project(home, url, info, moved=moved) or project
         _require_own_id(home, project, url, info)
+        if project is not None and project.url != url and not project.membership.info.id:
+            _require_known_at(address, project)
         project = project or _add(home, Membership(address=address, token=secrets.token_hex(20)))
         request = JoinRequest(
             invite=printable(invite.strip()[:200]),
@@ -157,12 +173,18 @@ def join(
     share = project.membership.share if share is None else share
     changes = {"address": address, "share": share, "info": info, "confirmed": True}
     changes["name"] = name or project.membership.name
-    return Welcome(update(home, project, leaving=False, **changes), reply, former_url)
+    left_mark(home).unlink(missing_ok=True)
+    return Welcome(
+        update(home, project, leaving=False, **changes),
+        reply,
+        former_url,
+        not project.membership.confirmed,
+    )
 
 
 def _usual_name(home: Home) -> str:
     chosen = (project.membership.name for project in joined(home))
-    return next(filter(None, chosen), socket.gethostname())
+    return next(filter(None, chosen), os.environ.get(MACHINE_VARIABLE) or socket.gethostname())
 
 
 def _ask_about(transport: Transport) -> ProjectInfo:
@@ -188,6 +210,19 @@ def _moved_project(home: Home, url: str, info: ProjectInfo, *, moved: bool) -> J
         f"{url} could be any of {', '.join(own.url for own in possible)}, since servers of the "
         "first release don't say which they are. Leave the others first, or have them upgraded."
     )
+
+
+def _require_known_at(address: str, project: JoinedProject) -> None:
+    """A membership of the first release has no project id, so only its token can tell."""
+    with closing(Transport(address, project.membership.token, patience_seconds=5)) as transport:
+        try:
+            beat = Heartbeat(steps_done={}, pipelines=0, host=HostReport(state="stopped"))
+            transport.call("POST", "/v1/heartbeat", HeartbeatReply, beat)
+        except RefusedError as refusal:
+            raise InputError(
+                f"{transport.url} doesn't accept this host as {project.url} did, so nothing has "
+                f"changed. To add it as another project, leave --moved out. It said: {refusal}"
+            ) from None
 
 
 def _require_own_id(home: Home, project: JoinedProject | None, url: str, info: ProjectInfo) -> None:

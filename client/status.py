@@ -22,6 +22,9 @@ from workunits import VERSION
 from workunits.formats.header import Format
 from workunits.wire.messages import Standing
 
+OUTDATED = "The daemon is another version than this command. Restart it to use what is new."
+_STARTING = "The daemon is starting."
+
 
 class PipelineStatus(BaseModel):
     pid: int | None
@@ -88,6 +91,7 @@ class UnitStatus(BaseModel):
 
 class Status(BaseModel):
     running: bool
+    version: str = ""  # of the daemon. The first release gave none.
     server: str | None  # This and `standing` are the first project's.
     reason: str | None = None  # why nothing is training
     trouble: str | None = None  # why transfers are failing
@@ -103,35 +107,40 @@ class Status(BaseModel):
     settings: dict[str, Setting] = {}  # only those that aren't at their defaults
 
 
-_STATUS = Format("status", 1, Status)
+_STATUS, _STANDING = Format("status", 1, Status), Format("standing", 1, Standing)
 
 
 def write_status(home: Home, status: Status) -> None:
     write_record(home.state / "status.json", _STATUS, status, durable=False)
 
 
-def last_standings(home: Home) -> dict[str, Standing]:
-    """What each project's server last said of this host, by its URL."""
-    if (status := read_record(home.state / "status.json", _STATUS)) is None:
-        return {}
-    return {status.server or "": status.standing} | {p.url: p.standing for p in status.projects}
+def save_standing(project: JoinedProject, standing: Standing) -> None:
+    write_record(project.folder / "standing.json", _STANDING, standing, durable=False)
+
+
+def last_standing(project: JoinedProject) -> Standing:
+    """What the project's server last said of this host. The first release kept it in its status."""
+    if standing := read_record(project.folder / "standing.json", _STANDING):
+        return standing
+    status = read_record(project.folder / "status.json", _STATUS)
+    return status.standing if status and not status.version else Standing()
 
 
 def read_status(home: Home) -> Status:
     """The running daemon's status; or, if there is none, what the last one had measured."""
     if (server := first_url(home)) is None:
         return Status(running=False, server=None, reason=NOT_JOINED)
-    status, standings = read_record(home.state / "status.json", _STATUS), last_standings(home)
+    status = read_record(home.state / "status.json", _STATUS)
     running, controls = Store(home).is_claimed(), read_controls(home)
     live = {own.url: own for own in status.projects} if status and running else {}
     projects = [
-        _with_record(live.get(own.url), own, standings.get(own.url, Standing()), controls)
-        for own in joined(home)
+        _with_record(live.get(own.url), own, last_standing(own), controls) for own in joined(home)
     ]
     known = {"projects": projects, "finishing": controls.finishing}
     if running:
-        starting = Status(running=True, server=server, reason="The daemon is starting.")
-        return (status or starting).model_copy(update=known)
+        status = status or Status(running=True, version=VERSION, server=server, reason=_STARTING)
+        warnings = [OUTDATED] * (status.version != VERSION) + status.warnings
+        return status.model_copy(update={**known, "warnings": warnings})
     stopped = {"pipelines": [], "steps_per_second": 0.0, "temperature": None, "watts": None}
     paused = any(is_paused(controls, name) for name in controls.pauses)
     return Status(
@@ -140,7 +149,7 @@ def read_status(home: Home) -> Status:
         reason="The daemon is not running. Start it with `mlcrunch run`."
         + " Work is paused, too: see `mlcrunch resume`." * paused,
         warnings=status.warnings if status else [],
-        standing=standings.get(server, Standing()),
+        standing=projects[0].standing if projects else Standing(),
         devices=[device.model_copy(update=stopped) for device in status.devices] if status else [],
     ).model_copy(update=known)
 
@@ -184,6 +193,7 @@ def describe(
     ]
     return Status(
         running=True,
+        version=VERSION,
         server=projects[0].url if projects else None,
         reason=reasons.reason(state),
         trouble=next((project.trouble for project in projects if project.trouble), None),

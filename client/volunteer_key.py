@@ -31,6 +31,16 @@ def read_key(home: Home) -> str | None:
     return stored.key if (stored := read_record(key_file(home), _KEY)) else None
 
 
+def key_to_join_with(home: Home) -> str | None:
+    """A new key in place of a damaged one would make the volunteer a stranger."""
+    if (key := read_key(home)) is None and key_file(home).exists():
+        raise InputError(
+            f"{key_file(home)} is damaged. Give your key with --key, or remove the file to start "
+            "as a new volunteer."
+        )
+    return key
+
+
 def save_key(home: Home, key: str) -> None:
     write_record(key_file(home), _KEY, _Stored(key=key))
 

@@ -66,6 +66,7 @@ class HeldUnit:
     answered: set[int] = field(default_factory=set)  # challenges, by their ids
     parts: tuple[Part, ...] = ()  # if it was last trained split over cards
     alone: bool = False  # It is split, and has run out of memory beside other units.
+    resumed: bool = False  # It had begun before the daemon took it up.
     reported: bool = False
     fault: Fault | None = None  # with which it was reported
     outcome: Outcome | None = None
@@ -135,7 +136,7 @@ def _keep_for_audit(unit: HeldUnit, challenges: Sequence[Challenge]) -> None:
 def _drop(state: HostState, unit: HeldUnit) -> list[Order]:
     del state.units[unit.lease]
     name = device.name if (device := state.devices.get(unit.device)) else unit.device
-    ending = unit.seconds, unit.reported, unit.fault, unit.outcome
+    ending = None if unit.resumed else unit.seconds, unit.reported, unit.fault, unit.outcome
     return [orders.DropUnit(unit.lease, unit.grant, name, *ending, project=unit.project)]
 
 
@@ -155,6 +156,7 @@ def on_found(state: HostState, event: events.UnitFound, now: float) -> list[Orde
         now,
         event.project,
         begun=event.begun,
+        resumed=event.begun,
         parts=event.parts,
     )
     state.units[event.lease] = unit

@@ -102,7 +102,7 @@ class DropUnit(OfProject):
     lease: str
     grant: Grant
     device_name: str
-    seconds: float  # of training, since the daemon started
+    seconds: float | None  # of training; None if some of that was before the daemon started
     reported: bool  # False if the server withdrew the unit first
     fault: Fault | None
     outcome: Outcome | None  # None if the server doesn't say

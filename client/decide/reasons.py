@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from client.decide.state import HostState
 
 ASKING, DOWNLOADING = "Asking the server for work.", "Work is being downloaded."
+_REMEDY = " `mlcrunch resume` undoes that."
+FINISHING = f"No new work is taken, because of `mlcrunch finish`.{_REMEDY}"
 
 
 def reason(state: HostState) -> str | None:
@@ -38,7 +40,7 @@ def report_for(state: HostState, project: Project) -> HostReport:
         why = next(_of_host(state), None) or of_project(state, project) or ASKING
     for name in state.readings.programs if state.readings else ():
         why = why.replace(f"{name} is running", "a program is running")
-    return HostReport(state="idle", reason=why[:2000])
+    return HostReport(state="idle", reason=why.removesuffix(_REMEDY)[:2000])
 
 
 def of_project(state: HostState, project: Project) -> str | None:
@@ -60,7 +62,7 @@ def _of_host(state: HostState) -> Iterator[str]:
 
 def _of_project(state: HostState, project: Project) -> Iterator[str]:
     if project.suspended:
-        yield "The project is suspended. `mlcrunch resume` undoes that."
+        yield f"The volunteer has suspended the project.{_REMEDY}"
     if project.trouble:
         yield project.trouble
     if state.preferences.disk.max_used == 0 and not state.on_demand:
@@ -68,9 +70,9 @@ def _of_project(state: HostState, project: Project) -> Iterator[str]:
     if any(unit.fetching for unit in state.units_of(project)):
         yield DOWNLOADING
     if state.finishing:
-        yield "No new work is taken, because of `mlcrunch finish`. `mlcrunch resume` undoes that."
+        yield FINISHING
     if project.no_more_work:
-        yield "The project is set to give no new work. `mlcrunch resume` undoes that."
+        yield f"The volunteer wants no new work from the project.{_REMEDY}"
     if state.uploads_lag(project):
         yield "Results must be uploaded before more work is fetched."
     if project.last_fault:

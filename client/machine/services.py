@@ -83,7 +83,8 @@ class Service:
             _run(command)  # A daemon that is running would keep the old definition's variables.
         for command in self.start:
             if problem := _run(command):
-                raise MlcrunchError(f"{self.path} was written, but {problem}")
+                remedy = "Without a service, start the daemon with `mlcrunch run`."
+                raise MlcrunchError(f"{self.path} was written, but {problem.rstrip('.')}. {remedy}")
 
     def uninstall(self) -> None:
         if not self.path.exists():

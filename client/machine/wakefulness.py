@@ -1,5 +1,6 @@
 """Keeps the machine from sleeping, for the preference `keep_awake`. The screen may still lock."""
 
+import logging
 import threading
 
 
@@ -20,6 +21,7 @@ class Wakefulness:
     def _hold(self, release: threading.Event) -> None:
         from wakepy import keep
 
+        logging.getLogger("wakepy").setLevel(logging.CRITICAL)  # It logs each way that it tries.
         with keep.running(on_fail="pass") as mode:
             self.problem = None if mode.active else _UNAVAILABLE
             release.wait()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from client.preferences import Loaded, load_preferences
+from client.preferences import load_preferences
 from client.preferences.schema import Preferences
 from client.preferences.settings import flatten, nest
 from client.preferences.template import render, spell
@@ -39,20 +39,29 @@ def check_value(key: str, value: str) -> None:
     parse(Preferences, nest({key: given}))
 
 
-def set_values(path: Path, values: Mapping[str, str]) -> Loaded:
-    """Set these dotted keys to these lines of YAML. Nothing is written if the result is wrong."""
-    text, encoding = read_text(path) if path.exists() else (render({}), "utf-8")
+def set_values(path: Path, values: Mapping[str, str]) -> None:
+    """Set these dotted keys to these lines of YAML. A file that was right is never made wrong."""
+    before, encoding = read_text(path) if path.exists() else (render({}), "utf-8")
+    text = before
     for key, value in values.items():
         read_yaml(path, text)  # Its values may be wrong, but it must be YAML.
         text = with_value(text, key.split("."), value)
-    loaded = load_preferences(path, text)
+    if (problem := _problem_in(path, text)) and not _problem_in(path, before):
+        raise InputError(f"Nothing was written, since the result would be wrong. {problem}")
     try:
         content = text.encode(encoding)
     except UnicodeEncodeError:
         content = text.encode()
     path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(path.resolve(), content)
-    return loaded
+
+
+def _problem_in(path: Path, text: str) -> InputError | None:
+    try:
+        load_preferences(path, text)
+    except InputError as error:
+        return error
+    return None
 
 
 def update(path: Path, values: Mapping[str, Any]) -> Path | None:

@@ -2,11 +2,16 @@
 
 import json
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from mlcrunch.cli import options
+from workunits.errors import InputError
 from workunits.quantities import counted
+
+if TYPE_CHECKING:
+    from client.preferences import Loaded
 
 
 @click.group()
@@ -19,12 +24,25 @@ def config() -> None:
 def check(config: Path | None) -> None:
     """Check the preference file for mistakes."""
     from client.home import Home
-    from client.machine.cards import Cards
     from client.preferences import load_preferences
-    from client.preferences.schema import names_device
 
     path = Home.find(config).preferences
     loaded = load_preferences(path)
+    warnings = _warnings(loaded)
+    if not path.exists():
+        click.echo(f"There is no {path}, so every preference is at its default.")
+    elif warnings:
+        click.echo(f"{path} can be used, with {counted(len(warnings), 'warning')}.")
+    else:
+        click.echo(f"{path} is right.")
+    for warning in warnings:
+        click.echo(f"Warning: {warning}")
+
+
+def _warnings(loaded: "Loaded") -> list[str]:
+    from client.machine.cards import Cards
+    from client.preferences.schema import names_device
+
     own, warnings = loaded.preferences.gpu, list(loaded.warnings)
     if not (cores := loaded.preferences.cpu.max_cores).share and not cores.quantity:
         # This is also the way to turn the CPU off, so `status` doesn't warn of it.
@@ -36,14 +54,7 @@ def check(config: Path | None) -> None:
     for name in own.devices:
         if not any(names_device(name, gpu.uuid, gpu.index) for gpu in gpus):
             warnings.append(f"gpu.devices.{name} names no card of this machine.")
-    if not path.exists():
-        click.echo(f"There is no {path}, so every preference is at its default.")
-    elif warnings:
-        click.echo(f"{path} can be used, with {counted(len(warnings), 'warning')}.")
-    else:
-        click.echo(f"{path} is right.")
-    for warning in warnings:
-        click.echo(f"Warning: {warning}")
+    return warnings
 
 
 @config.command()
@@ -81,17 +92,21 @@ def set_value(key: str, words: tuple[str, ...], config: Path | None) -> None:
     """
     from client.home import Home
     from client.monitors import password_file
-    from client.preferences import editing
+    from client.preferences import editing, load_preferences
     from client.preferences.settings import flatten
     from client.preferences.template import spell
     from workunits.formats.yaml_editing import spelled
 
     path, key, value = Home.find(config).preferences, key.strip(), spelled(" ".join(words))
     editing.check_value(key, value)
-    loaded = editing.set_values(path, {key: value})
+    editing.set_values(path, {key: value})
+    try:
+        loaded = load_preferences(path)
+    except InputError as error:
+        raise InputError(f"{key} is set, but the file has another mistake. {error}") from None
     shown = {name.lower(): own for name, own in flatten(loaded.preferences.model_dump())}
     click.echo(f"{key}: {spell(shown.get(key.lower(), value))}, in {path}")
-    for warning in loaded.warnings:
+    for warning in _warnings(loaded):
         click.echo(f"Warning: {warning}")
     if key.lower().startswith("monitors") and loaded.preferences.monitors.enabled:
         click.echo(f"The monitors' password is in {password_file(path)}")

@@ -6,12 +6,14 @@ from typing import TYPE_CHECKING
 import click
 
 from mlcrunch.cli import options
-from workunits.errors import InputError
+from workunits.errors import InputError, MlcrunchError
 from workunits.quantities import counted, show_flop
 
 if TYPE_CHECKING:
     from client.home import Home
+    from client.leaving import Departure
     from client.membership import Welcome
+    from client.status import Status
 
 _MOST_LETTERS = 200
 
@@ -59,11 +61,16 @@ def join(
     from client import membership, service_network, volunteer_key
     from client.home import Home
     from client.preferences.editing import write_first
-    from client.store import Store
+    from client.status import last_standing, read_status, save_standing
+    from workunits.wire.address import split_address
     from workunits.wire.network_variables import network_variables
 
     home = Home.find()
-    before = volunteer_key.read_key(home)
+    known = next((own for own in membership.joined(home) if own.url == split_address(url)[0]), None)
+    if known and share is not None:  # This needs no answer from the server.
+        membership.update(home, known, share=share)
+        click.echo(f"The share of {known.name} is now {share:,}.")
+    before = volunteer_key.key_to_join_with(home) if key is None else volunteer_key.read_key(home)
     own = volunteer_key.parse_key(key) if key is not None else before or volunteer_key.new_key()
     welcome = membership.join(
         home, url, invite, name=name, key=own, team=team, share=share, moved=moved
@@ -76,8 +83,9 @@ def join(
         home, service_network.for_service(home) if several else network_variables()
     )
     write_first(home.preferences)
-    running = Store(home).is_claimed()
-    _print_welcome(welcome, running=running, several=several)
+    told = {"volunteer": welcome.reply.volunteer}
+    save_standing(welcome.project, last_standing(welcome.project).model_copy(update=told))
+    _print_welcome(welcome, read_status(home))
     if before is None and key is None:
         click.echo(
             f"\nYour key: {own}\nKeep it, and keep it to yourself. On another machine, or after a "
@@ -90,17 +98,20 @@ def join(
     click.echo(f"Your preferences are in {home.preferences}")
 
 
-def _print_welcome(welcome: "Welcome", *, running: bool, several: bool) -> None:
+def _print_welcome(welcome: "Welcome", status: "Status") -> None:
+    from client.status import OUTDATED
+
     project, volunteer = welcome.project, welcome.reply.volunteer
     where = project.url if project.name == project.url else f"{project.name}, at {project.url}"
-    start = "The daemon takes it up now." if running else "Start crunching with: mlcrunch run"
-    click.echo(f"{'Moved to' if welcome.former_url else 'Joined'} {where}. {start}")
-    if several:
+    start = (
+        "The daemon takes it up now." if status.running else "Start crunching with: mlcrunch run"
+    )
+    done = "Moved to" if welcome.former_url else "Joined" if welcome.is_new else "Still a host of"
+    click.echo(f"{done} {where}. {OUTDATED if OUTDATED in status.warnings else start}")
+    if len(status.projects) > 1 and welcome.is_new:
         click.echo(f"Its share is {project.membership.share}. See them all with: mlcrunch projects")
     if volunteer is None:
-        click.echo(
-            "Its server is too old to know keys and teams. It learns your key once upgraded."
-        )
+        click.echo("Its server is too old for teams and keys. Once upgraded, it learns your key.")
         return
     team = f", of the team {volunteer.team}" if volunteer.team else ""
     credit = f", with {show_flop(volunteer.credit_flop)} of credit" if volunteer.credit_flop else ""
@@ -122,7 +133,8 @@ def projects(as_json: bool) -> None:
     if as_json:
         print_json(status.projects)
     elif not status.projects:
-        click.echo(NOT_JOINED)
+        waiting = "This machine is new to its home, and joins the home's projects at its first run."
+        click.echo(waiting if status.server else NOT_JOINED)
     else:
         status_view.show_projects(status)
         if key_file(home).exists():
@@ -145,20 +157,40 @@ def leave(project: str | None, force: bool) -> None:
     home = Home.find()
     chosen = None if project is None else membership.find(home, project)
     if chosen is not None and len(membership.joined(home)) > 1:
-        count = leaving.leave_one(home, chosen, force=force)
-        click.echo(f"Left {chosen.name}, and handed back {counted(count, 'unit')}.")
+        _report([leaving.leave_one(home, chosen, force=force)], "")
         return
     service = describe_service(home, system=False)
     installed = service.path.exists()
-    count = leaving.leave_all(home, force=force)
-    click.echo(f"Left, and handed back {counted(count, 'unit')}. Thank you for crunching.")
+    _report(leaving.leave_all(home, force=force), " The daemon is stopped.")
     # On Windows the definition is the host's own, and has just gone with its other files.
     if installed and not (service.path.exists() and leaving.is_shared(home)):
         service.remove()
         click.echo("The service is removed too.")
     _mention_system_service(home)
     kept = [path for path in (home.preferences, key_file(home)) if path.exists()]
-    click.echo(f"Only your preferences and your key remain: {', '.join(map(str, kept))}")
+    click.echo(f"Thank you for crunching. Your settings remain, in {' and '.join(map(str, kept))}")
+    if leaving.is_shared(home):
+        click.echo(
+            "Other hosts have used this home, so their files, the invites and any service remain "
+            "too. The service no longer works on this machine, but `mlcrunch run` would join "
+            f"again. If those machines are gone, remove {home.state.parent} and "
+            f"{home.shared / 'project*.json'}."
+        )
+
+
+def _report(departures: "list[Departure]", consequence: str) -> None:
+    for own in (own for own in departures if not own.kept):
+        units = counted(own.units, "unit")
+        if own.problem is None:
+            click.echo(f"Left {own.project.name}, and handed back {units}.")
+        else:
+            discarded = f", and discarded {units}" * bool(own.units)
+            click.echo(f"Left {own.project.name} without telling it{discarded}. {own.problem}")
+    if problems := " ".join(str(own.problem) for own in departures if own.kept):
+        raise MlcrunchError(
+            f"{problems} The work in hand is kept, and this host has not left that project."
+            f"{consequence} Try again later, or discard the work with --force."
+        )
 
 
 def _mention_system_service(home: "Home") -> None:

@@ -11,14 +11,14 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from client.decide.reasons import FINISHING
 from client.history import Entry
 from client.preferences.template import spell
-from client.status import DeviceStatus, PipelineStatus, ProjectStatus, Status
+from client.status import OUTDATED, DeviceStatus, PipelineStatus, ProjectStatus, Status
 from mlcrunch.printing import EscapingConsole, print_table
 from workunits.quantities import counted, show_flop, show_seconds
 
 _BAR_CELLS, _PIPELINES_SHOWN = 20, 8
-_FINISHING = "No new work is taken, because of `mlcrunch finish`. `mlcrunch resume` undoes that."
 
 
 def show(status: Status) -> None:
@@ -48,7 +48,7 @@ def _render(status: Status, console: Console) -> Iterator[RenderableType]:
     if status.reason:
         yield _line_text(status.reason, console, "bold")
     troubles = [project.trouble for project in status.projects]
-    finishing = status.finishing and "finish" not in (status.reason or "") and _FINISHING
+    finishing = status.finishing and FINISHING
     for line in dict.fromkeys((*status.warnings, status.trouble, *troubles, finishing)):
         if line and line not in (status.reason or ""):
             yield _line_text(line, console, "yellow")
@@ -85,7 +85,9 @@ def _project_state(project: ProjectStatus, *, running: bool) -> str:
         return f"{what}, until `mlcrunch resume`"
     if project.training:
         return "training"
-    return project.reason or ("waiting for its turn" if running else "the daemon is not running")
+    if not running:
+        return "the daemon is not running"
+    return "idle" if project.reason else "not its turn"
 
 
 def show_projects(status: Status) -> None:
@@ -101,6 +103,10 @@ def show_projects(status: Status) -> None:
         for own in status.projects
     )
     print_table(["project", "title", "share", "credit here", "in all", "state"], rows)
+    for own in (own for own in status.projects if own.reason):
+        click.echo(f"{own.title}: {own.reason}")
+    if OUTDATED in status.warnings:
+        click.echo(OUTDATED)
 
 
 def show_history(entries: Sequence[Entry]) -> None:
@@ -114,7 +120,7 @@ def show_history(entries: Sequence[Entry]) -> None:
             own.sweep,
             own.runs,
             own.device,
-            show_seconds(own.seconds),
+            "" if own.seconds is None else show_seconds(own.seconds),
             "" if own.credit_flop is None else show_flop(own.credit_flop),
             own.outcome,
         ]
@@ -189,7 +195,7 @@ def _pipeline(pipeline: PipelineStatus, cells: str) -> list[str]:
     left = pipeline.seconds_left if pipeline.state == "training" else None
     when = pipeline.state if left is None else f"{show_seconds(left)} left"
     work = f"{counted(pipeline.runs, 'run')} of {pipeline.sweep}"
-    return [f"{bar} {pipeline.progress:>4.0%}", when, work, pipeline.engine or ""]
+    return [f"{bar} {pipeline.progress:>4.0%}", when, work, *filter(None, [pipeline.engine])]
 
 
 def _rate(rate: float) -> str:

@@ -137,9 +137,7 @@ def stop() -> None:
         click.echo("The daemon has saved its work and stopped.")
     if describe_service(home, system=False).path.exists():
         when = "within five minutes" if sys.platform == "win32" else "at your next log-in"
-        click.echo(
-            f"Its service starts it again {when}. To prevent that: mlcrunch service uninstall"
-        )
+        click.echo(f"Its service starts it again {when}, or at once with: mlcrunch service install")
 
 
 @click.command()

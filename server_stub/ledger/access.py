@@ -58,6 +58,8 @@ def join(session: Session, request: JoinRequest, now: float) -> HostRow:
     owner = volunteers.owner_for(
         session, host, request.volunteer and hash_secret(request.volunteer)
     )
+    if known and host.volunteer_id != owner.id:
+        log.info("Host %d now works for the volunteer %s.", host.id, owner.name)
     host.volunteer_id = owner.id
     if known and request.renaming and (name := request.name.strip()):
         owner.name, host.name = name if owner.name == host.name else owner.name, name
@@ -100,8 +102,8 @@ def identify(session: Session, token: str) -> Caller:
     if account := session.scalar(select(AccountRow).filter_by(token_hash=token_hash)):
         return Caller(account.role, account.id, account.name)
     raise UnknownTokenError(
-        "The server does not know this token. A researcher gets one from the server's operator, "
-        "and a volunteer with `mlcrunch join`."
+        "The server does not know this token. It may have been revoked, or its host forgotten. Ask "
+        "the operator for a new token, or for an invite to use with `mlcrunch join`."
     )
 
 

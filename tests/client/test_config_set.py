@@ -26,6 +26,7 @@ def config_set(*arguments, status=0):
         ("GPU:\r\n    Tune: no\r\n", "gpu.mps", "on", "GPU:\r\n    mps: on\r\n    Tune: no\r\n"),
         ("gpu: {tune: no} # a", "gpu.mps", "on", "gpu: {tune: no, mps: on} # a\n"),
         ("gpu:  # a\n# b\n", "gpu.mps", "on", "gpu:  # a\n  mps: on\n# b\n"),
+        ("version: 1\n...\n", "keep_awake", "on", "version: 1\nkeep_awake: on\n...\n"),
         ("idle_minutes:\n", "idle_minutes", "5", "idle_minutes: 5\n"),
         ("idle_minutes: soon\n", "idle_minutes", "5", "idle_minutes: 5\n"),
         ("", "disk.max_used", "4 GB", "\ndisk:\n  max_used: 4 GB\n"),
@@ -87,3 +88,10 @@ def test_a_mistake_is_named_and_changes_nothing(key, value, words):
     (path := Home.find().preferences).write_text("# mine\n")
     assert words in config_set(key, value, status=2)
     assert path.read_text() == "# mine\n"
+
+
+def test_two_mistakes_can_be_mended_in_turn_and_a_zero_is_explained():
+    Home.find().preferences.write_text("keep_awake: maybe\nidle_minutes: soon\n")
+    assert "keep_awake is set, but" in config_set("keep_awake", "no", status=2)
+    config_set("idle_minutes", "5")
+    assert "0 doesn't mean no limit" in config_set("cpu.max_cores", "0")

@@ -6,14 +6,16 @@ import re
 import pytest
 from click.testing import CliRunner
 
-from client import membership, volunteer_key
+from client import leaving, membership, status, volunteer_key
 from client.home import Home
-from client.store import ProjectStore
+from client.store import ProjectStore, Store
 from mlcrunch.cli import main
 from server_stub.ledger.access import hash_secret
 from server_stub.storage.tables import HostRow, ProjectRow, VolunteerRow
 from tests.support.builders import blobs_sweep
 from tests.support.hosting import Borrowed
+from workunits.errors import UnavailableError
+from workunits.wire.messages import ProjectInfo, Standing
 from workunits.wire.transport import Transport
 
 
@@ -162,3 +164,65 @@ def test_a_chosen_name_can_be_changed_and_goes_to_the_next_project(local, other)
     assert "You are before." in join(local, "--name", "before")
     assert "You are after." in join(local, "--name", "after")
     assert all("You are after." in join(live) for live in (local, other))
+
+
+def test_a_membership_of_the_first_release_moves_only_to_a_server_that_knows_it(local, other):
+    join(local)
+    membership.update(home := Home.find(), membership.joined(home)[0], info=ProjectInfo())
+    assert "nothing has changed" in join(other, "--moved", status=2)
+    assert ([own.url for own in membership.joined(home)], other.rows(HostRow)) == ([local.url], [])
+
+
+def test_a_damaged_key_is_not_replaced_by_a_new_one(local):
+    key = key_in(join(local))
+    (path := volunteer_key.key_file(Home.find())).write_text(key)
+    assert "Give your key with --key" in join(local, status=2)
+    assert path.read_text() == key
+    join(local, "--key", key)
+    assert len(local.rows(VolunteerRow)) == 1
+
+
+def test_leaving_says_which_project_it_could_not_leave_and_leaves_the_others(
+    local, other, tmp_path, monkeypatch
+):
+    join(local)
+    join(other)
+    unit, hand_back = hold_a_unit(local, tmp_path), leaving._hand_back
+
+    def unless_down(store, project):
+        if project.url == local.url:
+            raise UnavailableError("It is down.")
+        hand_back(store, project)
+
+    monkeypatch.setattr(leaving, "_hand_back", unless_down)
+    output = mlcrunch("leave", status=1)
+    assert all(
+        words in output for words in (f"Left {other.url}", "It is down. The work in hand is kept")
+    )
+    assert (unit.exists(), list(membership.join_listed(Home.find()))) == (True, [])
+    assert [own.url for own in membership.joined(Home.find())] == [local.url]
+    assert "without telling it, and discarded 1 unit" in mlcrunch("leave", "--force")
+
+
+def test_the_service_of_a_machine_that_has_left_a_shared_home_does_not_join_again(
+    local, monkeypatch
+):
+    for machine in ("old", "new"):
+        monkeypatch.setenv("MLCRUNCH_MACHINE", machine)
+        join(local)
+    assert "Other hosts have used this home" in mlcrunch("leave")
+    monkeypatch.setenv("MLCRUNCH_SERVICE", "1")
+    mlcrunch("run")
+    assert "joined no server" in mlcrunch("status")
+    assert [host.name for host in local.rows(HostRow)] == ["old", "new"]
+
+
+def test_the_last_credit_is_still_shown_after_a_move_and_an_older_daemon_is_named(local):
+    join(local)
+    [project] = membership.joined(home := Home.find())
+    status.save_standing(project, Standing(credit_flop=5e9))
+    mlcrunch("join", local.url.replace("127.0.0.1", "localhost"), "--moved")
+    assert "5 GFLOP" in mlcrunch("projects")
+    status.write_status(home, status.Status(running=True, server=local.url))
+    with Store(home).claim():
+        assert all("Restart it" in mlcrunch(command) for command in ("status", "projects"))

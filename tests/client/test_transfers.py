@@ -23,7 +23,7 @@ from server_stub.storage.tables import HostRow, RunRow, SegmentRow
 from tests.support.builders import blobs_sweep, make_runs, make_shape, make_unit
 from tests.support.live import lease_request
 from workunits.devices import open_device
-from workunits.errors import MlcrunchError, UnavailableError
+from workunits.errors import UnavailableError
 from workunits.wire.messages import Challenge, Heartbeat
 from workunits.wire.transport import Transport
 
@@ -162,9 +162,9 @@ def test_leaving_keeps_the_work_that_a_proxy_refuses(local, proxied, status):
     proxied.train(granted)
     proxied.proxy.replies = itertools.repeat(foreign_reply(status, PAGES[1]))
     proxied.proxy.armed["foreign reply"] = 2
-    with pytest.raises(MlcrunchError, match="The work in hand is kept"):
-        leave_all(Home.find(), force=False)
-    assert leave_all(Home.find(), force=False) == 1
+    for kept in (True, False):
+        [departure] = leave_all(Home.find(), force=False)
+        assert (departure.kept, departure.units) == (kept, 1)
     assert len(local.rows(SegmentRow)) == 4
 
 

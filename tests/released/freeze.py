@@ -162,6 +162,7 @@ def stop_in_mid_sweep(live, target):
     Store(home).record_learned(simulated.state.remembered)
     [first] = membership.joined(home)
     status.write_status(home, status.describe(simulated.state, {first.id: first}, {}))
+    status.save_standing(first, live.beat(host).standing)
     with location_on("sqlite", live.folder.with_name("second")) as at, live_server(at) as second:
         second.admin.call(
             "PUT", "/v1/admin/invites/lab", admin.Invite, admin.InviteTerms(code=INVITE)

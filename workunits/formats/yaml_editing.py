@@ -70,5 +70,7 @@ def _added(
         line = f"{indent}{keys[0]}: {_nested(keys[1:], value)}"
         return text[: old.start()] + line + text[old.end() :]
     lines = [f"{indent}{'  ' * depth}{key}:" for depth, key in enumerate(keys)]
-    at = start or len(text)
+    at = start or len(
+        re.sub(r"^\.\.\.\s*\Z", "", text, flags=re.MULTILINE)
+    )  # before any end marker
     return f"{text[:at]}{newline.join(lines)} {value}{newline}{text[at:]}"

@@ -4,6 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from workunits.quantities import counted
 from workunits.spec.sweep import NAME_PATTERN, Tags
 from workunits.wire.messages import DeviceReport, Message, Natural, Word
 
@@ -96,7 +97,7 @@ class Host(Message):
         if self.blocked or self.trusted:
             return "blocked" if self.blocked else "trusted"
         strikes = f", {self.strikes:.1f} strikes" if self.strikes else ""
-        return f"{self.audits_passed} audits passed{strikes}"
+        return f"{counted(self.audits_passed, 'audit')} passed{strikes}"
 
 
 class HostPage(Message):
