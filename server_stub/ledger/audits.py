@@ -114,11 +114,13 @@ def challenges(session: Session, lease: LeaseRow) -> list[Challenge]:
 
 
 def outcome_of(lease: LeaseRow) -> Outcome:
-    discarded = lease.verdict == Verdict.VOID and lease.fault
+    fault, problem = lease.fault or "", None
+    if lease.verdict == Verdict.VOID:
+        problem = fault[:2000] if fault.startswith(DISCARDED) else "The server has undone its work."
     return Outcome(
         credit_flop=lease.credit_flop if lease.credited else 0.0,
         audited=lease.verdict == Verdict.PASSED,
-        problem=discarded[:2000] if discarded else None,
+        problem=problem,
     )
 
 

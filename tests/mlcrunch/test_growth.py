@@ -217,7 +217,7 @@ def test_the_page_and_the_report_rank_and_average_all_runs(live, tmp_path):
     assert shown == findings_in((tmp_path / "out/report.html").read_text())
     losses = {lr: [run.val_loss for run in runs if run.parameters["lr"] == lr] for lr in RATES}
     ranked = sorted(RATES, key=lambda lr: statistics.fmean(losses[lr]))
-    rows = re.findall(r'"value">(\S+)</td>\s*\S+ \S+">(\d+)</td>\s*\S+ \S+">(\S+) ', shown)
+    rows = re.findall(r'"lr">(\S+)</td>\s*<td [^>]+>(\d+)</td>\s*<td [^>]+>(\S+) ', shown)
     assert rows == [(str(lr), "80", f"{statistics.fmean(losses[lr]):.4g}") for lr in ranked]
     assert f"± {statistics.stdev(losses[0.19]):.2g}" in shown
     assert "random sample of 1,500 of the 1,600" in shown

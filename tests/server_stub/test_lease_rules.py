@@ -153,7 +153,9 @@ class LeaseRules(RuleBasedStateMachine):
             leases.note_upload(row := leases.find(session, loan.host, loan.id), loan.id, 1)
             receipt = segments.report(session, row, delivery, self.now, POLICY, random.Random(0))
         if loan.receipt is not None:
-            assert receipt == loan.receipt
+            # Its outcome is as things stand now, since the work may have been undone meanwhile.
+            assert receipt == loan.receipt.model_copy(update={"outcome": receipt.outcome})
+            assert receipt.outcome.credit_flop == loan.credit * PLANNED[0].shape.step_flop
             return
         loan.receipt, winners = receipt, [key for key in self.extendable(loan) if key in ends]
         assert receipt.accepted == len(winners)
