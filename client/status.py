@@ -91,7 +91,7 @@ class UnitStatus(BaseModel):
 
 class Status(BaseModel):
     running: bool
-    version: str = ""  # of the daemon. The first release gave none.
+    daemon_version: str = ""  # The first release gave none.
     server: str | None  # This and `standing` are the first project's.
     reason: str | None = None  # why nothing is training
     trouble: str | None = None  # why transfers are failing
@@ -123,7 +123,7 @@ def last_standing(project: JoinedProject) -> Standing:
     if standing := read_record(project.folder / "standing.json", _STANDING):
         return standing
     status = read_record(project.folder / "status.json", _STATUS)
-    return status.standing if status and not status.version else Standing()
+    return status.standing if status and not status.daemon_version else Standing()
 
 
 def read_status(home: Home) -> Status:
@@ -138,8 +138,10 @@ def read_status(home: Home) -> Status:
     ]
     known = {"projects": projects, "finishing": controls.finishing}
     if running:
-        status = status or Status(running=True, version=VERSION, server=server, reason=_STARTING)
-        warnings = [OUTDATED] * (status.version != VERSION) + status.warnings
+        status = status or Status(
+            running=True, daemon_version=VERSION, server=server, reason=_STARTING
+        )
+        warnings = [OUTDATED] * (status.daemon_version != VERSION) + status.warnings
         return status.model_copy(update={**known, "warnings": warnings})
     stopped = {"pipelines": [], "steps_per_second": 0.0, "temperature": None, "watts": None}
     paused = any(is_paused(controls, name) for name in controls.pauses)
@@ -193,7 +195,7 @@ def describe(
     ]
     return Status(
         running=True,
-        version=VERSION,
+        daemon_version=VERSION,
         server=projects[0].url if projects else None,
         reason=reasons.reason(state),
         trouble=next((project.trouble for project in projects if project.trouble), None),
