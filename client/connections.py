@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _SEARCH_SECONDS = 30.0  # between searches for abandoned work
 _JOIN_SECONDS = 300.0  # between tries to join the home's other projects
-_GOODBYE_SECONDS = 2.0
+_PATIENCE_SECONDS = 2.0  # with servers, as the daemon starts and as it ends
 
 
 @dataclass
@@ -46,6 +46,7 @@ class Connections:
         self.open, self.links = dict[str, Connection](), Links()
         self._home, self._post, self._key = home, post, volunteer_key.read_key(home)
         self._abandoned: list[JoinedProject] = []
+        self._searched = threading.Event()
 
     def store_of(self, project: str) -> ProjectStore:
         return self.open[project].store
@@ -74,7 +75,7 @@ class Connections:
         for name, connection in list(self.open.items()):
             yield from self._follow(connection, wanted.get(name))
         for project in (project for name, project in wanted.items() if name not in self.open):
-            with suppress(Timeout):
+            with suppress(OSError if project.abandoned else Timeout):
                 found = self._connect(project).store.held()
                 standing = last_standing(project)
                 yield replace(_added(project), standing=standing, abandoned=project.abandoned)
@@ -107,18 +108,16 @@ class Connections:
         connection = self.open.pop(project)
         if connection.project.abandoned:
             connection.transfers.say_goodbye()
-            for _, sha256, _ in (
-                () if connection.store.held() else connection.store.cached_datasets()
-            ):
-                with suppress(OSError):
-                    connection.store.evict(sha256)
+            with suppress(OSError):
+                if not connection.store.held():
+                    connection.store.clear()
         connection.claim.close()
 
     def close(self) -> None:
         for connection in self.open.values():
             connection.transfers.close()
         goodbyes = [own.transfers.say_goodbye() for own in self.open.values() if not own.removed]
-        deadline = time.monotonic() + _GOODBYE_SECONDS
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         for thread in goodbyes:
             thread.join(max(0.0, deadline - time.monotonic()))
         for connection in self.open.values():
@@ -128,14 +127,14 @@ class Connections:
 
     def watch_home(self) -> None:
         """Join the home's other projects, and take up work that its earlier hosts have left."""
-        self._abandoned = self._find_abandoned()
         for errand in (self._keep_joining, self._keep_searching):
             threading.Thread(target=errand, daemon=True).start()
+        self._searched.wait(_PATIENCE_SECONDS)  # A job that runs until idle may end at once.
 
     def _keep_joining(self) -> None:
         told = set[str]()
         while True:
-            with suppress(OSError):
+            with suppress(OSError, MlcrunchError):
                 for problem in set(map(str, membership.join_listed(self._home))) - told:
                     log.warning("One of this home's projects can't be joined: %s", problem)
                     told.add(problem)
@@ -143,9 +142,10 @@ class Connections:
 
     def _keep_searching(self) -> None:
         while True:
-            time.sleep(_SEARCH_SECONDS)
             with suppress(OSError, MlcrunchError):
                 self._abandoned = self._find_abandoned()
+            self._searched.set()
+            time.sleep(_SEARCH_SECONDS)
 
     def _find_abandoned(self) -> list[JoinedProject]:
         """Memberships of other hosts in this home that hold units, and whose daemon is gone.
@@ -154,13 +154,9 @@ class Connections:
         """
         found = []
         for folder in self._home.state.parent.glob("*"):
-            if (
-                folder == self._home.state
-                or not folder.is_dir()
-                or not any(folder.glob("**/grant.json"))
-            ):
-                continue
-            if Store(replace(self._home, state=folder)).is_claimed():
+            other = folder != self._home.state and folder.is_dir()
+            busy = other and any(folder.glob("**/grant.json"))
+            if not busy or Store(replace(self._home, state=folder)).is_claimed():
                 continue
             for project in membership.recorded_in(folder):
                 project = replace(project, id=str(project.folder), abandoned=True)
