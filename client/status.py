@@ -319,6 +319,10 @@ def _note(state: HostState, pipeline: Pipeline, device: Device) -> str | None:
         return "It gets almost no time, because other programs are using every core."
     if pipeline.in_trial and not pipeline.unit.challenges:
         return "It is testing its engines, as it does once for each kind of network."
+    if pipeline.trial_problem:
+        return (
+            f"{pipeline.trial_problem} It is tried again within a day, or after `mlcrunch doctor`."
+        )
     return None
 
 

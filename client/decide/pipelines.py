@@ -75,6 +75,7 @@ class Pipeline:
     opened: bool = False  # It has opened its device.
     saving: bool = False  # It has said that it is writing its checkpoint.
     in_trial: bool = False  # It is waiting for an engine's trial, or making a proof.
+    trial_problem: str | None = None  # why an engine is not used for its present unit
     warm: bool = False  # It has taken steps since it was last without a unit.
     unit_seconds: float = 0.0  # spent on its present unit
     progress_seconds: float = 0.0  # between its last two messages of progress
@@ -151,7 +152,7 @@ def assign(
     state: HostState, pipeline: Pipeline, unit: HeldUnit, parts: tuple[Part, ...], now: float
 ) -> None:
     _change(state, pipeline, Phase.WORKING, now)
-    pipeline.unit, pipeline.unit_seconds = unit, 0.0
+    pipeline.unit, pipeline.unit_seconds, pipeline.trial_problem = unit, 0.0, None
     unit.stage, unit.device = leases.UnitStage.TRAINING, pipeline.devices[0]
     unit.parts = parts if pipeline.split else ()
     if pipeline.split:
@@ -192,6 +193,8 @@ def on_message(state: HostState, event: events.PipelineMessage, now: float) -> l
             _on_opened(state, pipeline, message.limits)
         case protocol.CutOff():
             return kill_under_mps(state, device, now)
+        case protocol.TrialFailed():
+            pipeline.trial_problem = message.problem
         case protocol.Saving():
             pipeline.saving = True
         case protocol.Progress() if unit is not None:

@@ -19,7 +19,7 @@ from workunits.spec.shape import Shape
 from workunits.system.processes import die_with_parent, send_reply
 from workunits.training import choice
 from workunits.training.trial import random_rows
-from workunits.training.trial_results import run_trial
+from workunits.training.trial_results import forget_failures, run_trial
 
 
 def check(device: Device) -> Iterator[Check]:
@@ -77,6 +77,7 @@ def main() -> None:
             return
         for found in check(device):
             send_reply(found)
+        forget_failures()
     except DeviceError as error:
         if task == "check":
             send_reply(Check(engine="any", problem=str(error)))

@@ -67,6 +67,13 @@ class Busy(BaseModel, frozen=True):
     kind: Literal["busy"] = "busy"
 
 
+class TrialFailed(BaseModel, frozen=True):
+    """An engine that might have been faster is not used for this unit."""
+
+    kind: Literal["trial failed"] = "trial failed"
+    problem: str
+
+
 class Ended(BaseModel, frozen=True):
     """The unit is over, and its checkpoint is its result."""
 
@@ -115,7 +122,9 @@ class OpenclDevice(BaseModel, frozen=True):
 
 
 Command = Train | Park
-Message = Progress | Parked | Busy | Saving | Ended | CutOff | DeviceLimits | DeviceUnusable
+Message = (
+    Progress | Parked | Busy | TrialFailed | Saving | Ended | CutOff | DeviceLimits | DeviceUnusable
+)
 COMMANDS: TypeAdapter[Command] = TypeAdapter(Annotated[Command, Field(discriminator="kind")])
 MESSAGES: TypeAdapter[Message] = TypeAdapter(Annotated[Message, Field(discriminator="kind")])
 

@@ -109,7 +109,11 @@ class UnitRunner:
             data_bytes=dataset.data_bytes,
             memory_bytes=command.memory_bytes[0],
             forced=engine or command.engine,
-            waiter=Waiter(self._busy, lambda: self._channel.send(protocol.CutOff())),
+            waiter=Waiter(
+                self._busy,
+                lambda: self._channel.send(protocol.CutOff()),
+                lambda words: self._channel.send(protocol.TrialFailed(problem=words)),
+            ),
         )
         width = min(method.width, command.most_width or method.width)
         return method.model_copy(update={"width": width})

@@ -120,3 +120,13 @@ def test_the_status_says_when_the_server_is_newer_and_when_work_is_finishing(hom
     shown = status.describe(host.state, {"": joined}, {})
     assert (shown.finishing, shown.reason) == (True, None)
     assert any(f"runs mlcrunch {version}" in warning for warning in shown.warnings) == told
+
+
+def test_a_failed_trial_is_shown_with_its_unit():
+    host = Host({"cpu": Card(rising(1))}, cores=1)
+    host.run(30)
+    host.send(events.PipelineMessage(1, protocol.TrialFailed(problem="fused failed its trial.")))
+    host.run(30)
+    assert "fused failed its trial. It is tried again" in pipelines_of(host)[0].note
+    host.run(600)
+    assert pipelines_of(host)[0].note is None

@@ -261,3 +261,16 @@ def test_under_mps_an_interrupted_trial_finishes_its_kernels_or_else_says_so(
     with pytest.raises(InterruptedError):
         trial_results.run_trial(held, waiter)
     assert (waiter.cut_off.call_count, (tmp_path / "synchronized").exists()) == (cut_off, not stuck)
+
+
+def test_a_failed_trial_is_told_each_time_until_the_doctor_has_it_forgotten(monkeypatch, tmp_path):
+    monkeypatch.setattr(trial_results, "cache_folder", lambda: tmp_path)
+    results, told = [TrialResult(problem="bad luck")], []
+    monkeypatch.setattr(trial_results, "run_trial", lambda *_: results[-1])
+    shape, waiter = make_shape(), trial_results.Waiter(failed=told.append)
+    assert choose(shape, waiter=waiter).engine == "reference"
+    results.append(TrialResult(speedup=99))
+    assert choose(shape, waiter=waiter).engine == "reference"
+    assert told.count("fused failed its trial: bad luck.") == 2
+    trial_results.forget_failures()
+    assert choose(shape).engine == "fused"

@@ -108,7 +108,9 @@ def _best_in_trials(trials: Iterable[Trial], device: Device, waiter: Waiter) -> 
         best, speedup = (Method(engine=REFERENCE.name, device=device.address), 1), 1.0
     for trial in trials:
         result = remembered_result(trial, device.name, waiter)
-        if result.problem is None and result.speedup > speedup:
+        if result.problem is not None:
+            waiter.failed(f"{trial.method} failed its trial: {result.problem.rstrip('.')}.")
+        elif result.speedup > speedup:
             best, speedup = (trial.method, result.width), result.speedup
             if speedup > ENGINES[trial.method.engine].clear_speedup:
                 break

@@ -41,6 +41,7 @@ class Waiter:
 
     waiting: Callable[[], None] = lambda: None  # called repeatedly; it may raise to end the wait
     cut_off: Callable[[], None] = lambda: None  # The trial may have ended in mid-kernel.
+    failed: Callable[[str], None] = lambda words: None  # An engine is passed over, for this reason.
 
 
 UNHEARD = Waiter()
@@ -63,6 +64,14 @@ def remembered_result(trial: Trial, device_name: str, waiter: Waiter) -> TrialRe
             return result
         waiter.waiting()
     return result
+
+
+def forget_failures() -> None:
+    """Have each trial that failed held again, when its engine is next wanted."""
+    for path in (cache_folder() / "trials").glob("*"):
+        with suppress(OSError, ValidationError):
+            if TrialResult.model_validate_json(path.read_bytes()).problem:
+                path.unlink()
 
 
 def _key(trial: Trial, device_name: str) -> str:
