@@ -214,7 +214,7 @@ def describe(
 
 def _project(state: HostState, project: Project, record: JoinedProject) -> ProjectStatus:
     controls = state.readings.controls if state.readings else Controls()
-    training = any(own.unit and own.unit.project == project.id for own in state.training)
+    training = project.id in state.projects_in_training
     live = {
         "training": training,
         "reason": None if training else reasons.of_project(state, project),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -104,6 +104,11 @@ class Project:
     def on_unit_ended(self, now: float) -> None:
         """The unit may have earned credit, and any runs that it left unfinished are new work."""
         self.denial, self.idle_heartbeat_at = None, min(self.idle_heartbeat_at, now)
+
+
+def strictest_factor(standings: Iterable[Standing]) -> float | None:
+    """Of the utilization factors that the projects' pages have set."""
+    return max(filter(None, (standing.utilization_factor for standing in standings)), default=None)
 
 
 def on_event(state: HostState, event: events.ProjectEvent) -> None:

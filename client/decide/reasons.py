@@ -31,7 +31,7 @@ def reason(state: HostState) -> str | None:
 
 def report_for(state: HostState, project: Project) -> HostReport:
     """It names none of the volunteer's other projects, and none of their programs."""
-    served = {pipeline.unit.project for pipeline in state.training if pipeline.unit}
+    served = state.projects_in_training
     if project.id in served:
         return HostReport(state="training")
     if served:

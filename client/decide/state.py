@@ -12,7 +12,7 @@ from client.decide.host import Device
 from client.decide.learned import Learned
 from client.decide.leases import HeldUnit, UnitStage
 from client.decide.pipelines import Pipeline
-from client.decide.projects import Project
+from client.decide.projects import Project, strictest_factor
 from client.decide.readings import Pause, Readings
 from client.preferences import Loaded
 from client.preferences.schema import Preferences
@@ -62,13 +62,15 @@ class HostState:
 
     @property
     def server_factor(self) -> float | None:
-        """The strictest utilization factor that any project's page has set."""
-        factors = (project.standing.utilization_factor for project in self.projects.values())
-        return max(filter(None, factors), default=None)
+        return strictest_factor(project.standing for project in self.projects.values())
 
     @property
     def training(self) -> list[Pipeline]:
         return [own for own in self.pipelines.values() if own.working and own.duty]
+
+    @property
+    def projects_in_training(self) -> set[str]:
+        return {pipeline.unit.project for pipeline in self.training if pipeline.unit}
 
     def units_of(self, project: Project) -> list[HeldUnit]:
         return [unit for unit in self.units.values() if unit.project == project.id]

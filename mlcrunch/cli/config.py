@@ -62,18 +62,19 @@ def _warnings(loaded: "Loaded") -> list[str]:
 @options.as_json
 def show(config: Path | None, as_json: bool) -> None:
     """Show each value, and where it comes from."""
+    from client.decide.projects import strictest_factor
     from client.home import Home
+    from client.membership import joined
     from client.preferences import load_preferences
     from client.preferences.settings import nest, settings_in_force
     from client.preferences.template import spell
-    from client.status import read_status
+    from client.status import last_standing
 
     home = Home.find(config)
     loaded = load_preferences(home.preferences)
     for warning in loaded.warnings:
         click.echo(f"Warning: {warning}", err=True)
-    factors = (project.standing.utilization_factor for project in read_status(home).projects)
-    settings = settings_in_force(loaded, max(filter(None, factors), default=None))
+    settings = settings_in_force(loaded, strictest_factor(map(last_standing, joined(home))))
     if as_json:
         click.echo(json.dumps(nest({key: own.value for key, own in settings.items()}), indent=2))
         return
