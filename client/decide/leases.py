@@ -194,10 +194,8 @@ def _on_granted(
 ) -> list[Order]:
     lease, grant, asked = event.lease, event.grant, project.request or OpenRequest(CPU, 0)
     project.request, project.denial, project.denials = None, None, 0
-    unit, room = (
-        HeldUnit(lease, grant, asked.device, now + grant.deadline_seconds, project.id),
-        asked.disk_bytes,
-    )
+    unit = HeldUnit(lease, grant, asked.device, now + grant.deadline_seconds, project.id)
+    room = asked.disk_bytes
     cached = any(other.dataset == unit.dataset for other in state.units.values())
     if state.readings is not None:
         cached = cached or unit.dataset in state.readings.datasets
@@ -264,11 +262,11 @@ def _choose_project(state: HostState, device: Device, now: float) -> tuple[Proje
     booked = Counter(unit.project for unit in held)
     each_seconds = UNIT_SECONDS / device.count
     for project in shares.in_order(state, device, {p: n * each_seconds for p, n in booked.items()}):
-        if project.closed or project.request or state.uploads_lag(project):
+        waiting = now < project.ask_at.get(device.id, now)
+        if waiting or project.closed or project.request or state.uploads_lag(project):
             continue
         usable = sum(unit.project == project.id or not _is_stuck(state, unit) for unit in held)
-        seconds = _wanted_seconds(state, project, device, usable - device.count)
-        if seconds and now >= project.ask_at.get(device.id, now):
+        if seconds := _wanted_seconds(state, project, device, usable - device.count):
             return project, seconds
     return None
 
@@ -314,9 +312,7 @@ def progress(unit: HeldUnit, pipeline: Pipeline | None) -> float:
     if not unit.to_train:
         return 1.0
     seconds = pipeline.unit_seconds if pipeline else 0.0
-    return min(
-        1.0, max(unit.steps_done / unit.grant.steps, seconds / UNIT_SECONDS if seconds else 0)
-    )
+    return min(1.0, max(unit.steps_done / unit.grant.steps, seconds / UNIT_SECONDS))
 
 
 def _nearly_done(pipeline: Pipeline) -> bool:

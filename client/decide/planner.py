@@ -223,13 +223,18 @@ def _has_the_engines(device: Device, own: Device | None, unit: HeldUnit) -> bool
     return device.limits == NO_LIMITS and (own is None or not unit.begun)
 
 
+def _has_a_place(state: HostState, unit: HeldUnit, counts: dict[str, int]) -> bool:
+    return state.may_train(unit) and bool(
+        _devices_for(state, unit, counts) or _split_if_empty(state, unit, counts)
+    )
+
+
 def _hand_back_if_stranded(
     state: HostState, unit: HeldUnit, counts: dict[str, int], now: float
 ) -> Iterator[Order]:
     """A unit is kept while the server is unreachable, and while the server awaits its proof."""
     kept = state.projects[unit.project].trouble or unit.challenges
-    fits = _devices_for(state, unit, counts) or _split_if_empty(state, unit, counts)
-    if kept or (fits and state.may_train(unit)):
+    if kept or _has_a_place(state, unit, counts):
         unit.stranded_since = None
     elif unit.stranded_since is None:
         unit.stranded_since = now
