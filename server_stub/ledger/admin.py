@@ -149,6 +149,7 @@ def describe_host(session: Session, host: HostRow, now: float) -> admin.Host:
 
 
 def list_hosts(session: Session, now: float, *where: ColumnElement[bool]) -> admin.HostPage:
+    # The volunteers are loaded here too, so that `describe_host` needs no query for each.
     rows = (
         select(HostRow, VolunteerRow)
         .join(VolunteerRow, VolunteerRow.id == HostRow.volunteer_id)
